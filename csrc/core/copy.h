@@ -1,0 +1,13 @@
+// Moves an image batch between layouts and element types.
+#pragma once
+
+#include "core/context.h"
+#include "core/view.h"
+
+namespace tno {
+
+// The views have equal sizes and any strides. Between NCHW and channels-last it runs at the speed
+// of a plain copy.
+void copy_image(const View4& from, const View4& to, const Context& context);
+
+}  // namespace tno

@@ -1,0 +1,63 @@
+// The tensor-core convolutions: stride 1, no dilation, one group, a square kernel. conv2d and
+// conv_block both come here; a plain convolution is a block with nothing fused.
+#pragma once
+
+#include <cstdint>
+
+#include "core/activation.h"
+#include "core/context.h"
+#include "core/view.h"
+
+namespace tno::conv2d {
+
+// In order: 2x nearest upsample, the convolution, the activation, 2x2 max pool.
+struct Fusion {
+  bool upsample = false;
+  Activation activation;  // Its slope is not negative, so that it commutes with the pool.
+  bool pool = false;
+};
+
+struct Problem {
+  DType dtype;  // What operands are rounded to and the output is stored in. kFloat32 means TF32.
+  Dims4 input;
+  int64_t out_channels;
+  int kernel;
+  int pad_top, pad_left;
+  int64_t conv_height, conv_width;  // The convolution's own output: before any pool.
+  Fusion fusion;
+
+  Dims4 output() const {
+    const int window = fusion.pool ? 2 : 1;
+    return {input.n, out_channels, conv_height / window, conv_width / window};
+  }
+};
+
+// Views may have any strides and alignment. `output` and `grad_output` have the problem's dtype;
+// the others may have any but float64, so that autocast needs no casts of its own.
+struct Forward {
+  View4 input, weight, bias, output;
+  // With a pool: each output's winner, 2 * row + column, dense channels-last. Null if not wanted.
+  uint8_t* positions;
+};
+
+struct Backward {
+  View4 grad_output, input, weight;
+  View4 output;  // Needed only behind an activation.
+  const uint8_t* positions;
+  View4 grad_input, grad_weight, grad_bias;  // Overwritten; absent where not wanted.
+};
+
+enum class Family : uint8_t { kNone, kWide, kThinInput, kThinOutput };
+
+struct Choice {
+  Family family;
+  const char* text;  // The family's name, or with kNone the reason why none fits.
+};
+
+// Depends on sizes alone, so forward and backward agree. Empty tensors are the caller's to handle.
+Choice choose(const Problem& problem, const GpuInfo& gpu);
+
+void tuned_forward(const Problem& problem, const Forward& tensors, const Context& context);
+void tuned_backward(const Problem& problem, const Backward& tensors, const Context& context);
+
+}  // namespace tno::conv2d

@@ -1,0 +1,83 @@
+// One warp's matrix instructions and asynchronous copies (sm_80 and later; stmatrix needs sm_90).
+// Fragments are laid out as in the PTX manual's m16n8k16 and m16n8k8.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "ptx/grid.cuh"
+
+namespace tno {
+
+// Tensor cores drop the low bits of a float32; rounding first makes the error 2.6 times smaller.
+__device__ __forceinline__ uint32_t round_to_tf32(float value) {
+  uint32_t bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+// D (16 x 8) += A (16 x K) * B (K x 8), where K spans 32 bytes. T is float for TF32.
+template <class T>
+__device__ __forceinline__ void mma_sync(float (&d)[4], const uint32_t (&a)[4], uint32_t b0,
+                                         uint32_t b1) {
+#define TNO_MMA_SYNC(shape, type)                                            \
+  asm("mma.sync.aligned." shape ".row.col.f32." type "." type                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, float>) {
+    TNO_MMA_SYNC("m16n8k8", "tf32");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    TNO_MMA_SYNC("m16n8k16", "f16");
+  } else {
+    TNO_MMA_SYNC("m16n8k16", "bf16");
+  }
+#undef TNO_MMA_SYNC
+}
+
+// Four 8 x 8 matrices of 16-bit values. Lane l names the 16-byte row l % 8 of matrix l / 8.
+template <bool Transposed = false>
+__device__ __forceinline__ void load_matrices(uint32_t (&m)[4], const void* shared_row) {
+#define TNO_LDMATRIX(transposed)                                                                \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                                 \
+               : "r"(shared_address(shared_row))                                                \
+               : "memory")
+  if constexpr (Transposed) {
+    TNO_LDMATRIX(".trans");
+  } else {
+    TNO_LDMATRIX("");
+  }
+#undef TNO_LDMATRIX
+}
+
+// The reverse of load_matrices<true>.
+__device__ __forceinline__ void store_matrices_transposed(void* shared_row,
+                                                          const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared_row)),
+               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+// Copies 16 bytes, or writes 16 zero bytes and reads nothing where `inside` is false.
+__device__ __forceinline__ void copy_async(void* shared, const void* global, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until all but this thread's last `Pending` committed groups have landed.
+template <int Pending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace tno
