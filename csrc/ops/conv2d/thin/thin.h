@@ -1,0 +1,23 @@
+// Convolutions with 1 to 4 channels on one side and a multiple of 8 on the other, 3x3 or 5x5, with
+// any padding below the kernel size. The layer is thin-input when its input is the narrow side.
+//
+// Wide tensors, values and gradients alike, are dense channels-last, 16-byte aligned and of the
+// problem's dtype. Thin tensors, weights and biases may have any strides and dtype.
+#pragma once
+
+#include "core/context.h"
+#include "ops/conv2d/tuned.h"
+
+namespace tno::conv2d {
+
+constexpr int kMostThinChannels = 4;
+
+// Thin-input layers may fuse an activation and a pool; thin-output ones an upsample and an
+// activation.
+void thin_forward(const Problem& problem, const Forward& tensors, const Context& context);
+
+// Thin-input layers may fuse an activation and a pool, if the input's gradient is not wanted;
+// thin-output ones an upsample.
+void thin_backward(const Problem& problem, const Backward& tensors, const Context& context);
+
+}  // namespace tno::conv2d
