@@ -1,0 +1,55 @@
+"""The `torch-naive-ops` command line."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from .commands import UsageError
+
+PROGRAM = "torch-naive-ops"
+COMMANDS = {
+    "check": "Check every op and backend against torch: values, gradients and repeatability.",
+    "bench": "Time our kernels beside eager torch, torch.compile and the hardware floor.",
+    "train": "Train an autoencoder on our ops beside plain torch.",
+}
+OPTIONAL_MODULES = {"matplotlib", "numpy", "PIL", "rich", "skimage"}
+BAD_USAGE = 2
+INTERRUPTED = 130
+
+
+def _run(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog=PROGRAM, epilog="Exit status: 0 good, 1 a check failed, 2 bad usage or input."
+    )
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        # Only the chosen command is imported, so that --help works without the extras.
+        if argv[:1] == [name]:
+            command = importlib.import_module(f".commands.{name}", __package__)
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    args = parser.parse_args(argv)
+    status: int = args.run(args)
+    return status
+
+
+def _refuse(message: str) -> int:
+    print(f"{PROGRAM}: error: {message}", file=sys.stderr)
+    return BAD_USAGE
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    try:
+        return _run(list(sys.argv[1:] if argv is None else argv))
+    except UsageError as error:
+        return _refuse(str(error))
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        if module not in OPTIONAL_MODULES:
+            raise
+        return _refuse(f"this command needs {module}; install the extra: {PROGRAM}[all]")
+    except KeyboardInterrupt:
+        return INTERRUPTED
