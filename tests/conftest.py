@@ -1,0 +1,35 @@
+"""Fixtures for all tests. A test that needs a GPU takes `cuda`, or is marked `gpu`."""
+
+import pytest
+import torch
+
+from torch_naive_ops._extension import _C
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU; skipped without one")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU, and this machine has none"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.gpu)])
+def cuda(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_poisoned():
+    """Our outputs and workspaces start as NaN, so a cell that no kernel writes cannot pass."""
+    torch.manual_seed(0)
+    _C.poison_allocations(True)
+    yield
+    _C.poison_allocations(False)

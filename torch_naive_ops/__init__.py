@@ -1,0 +1,27 @@
+"""Naive and tuned CUDA kernels for PyTorch, each a real autograd op."""
+
+from . import nn
+from .functional import (
+    conv2d,
+    conv_block,
+    leaky_relu,
+    max_pool2d,
+    mse_loss,
+    relu,
+    sigmoid,
+    tanh,
+    upsample_nearest2d,
+)
+
+__all__ = [
+    "conv2d",
+    "conv_block",
+    "leaky_relu",
+    "max_pool2d",
+    "mse_loss",
+    "nn",
+    "relu",
+    "sigmoid",
+    "tanh",
+    "upsample_nearest2d",
+]

@@ -1,0 +1,151 @@
+"""The ops as functions, with the arguments and meaning of their torch namesakes.
+
+Each takes `backend`: "naive" (one thread per output), "tuned" (the fastest kernel; raises with
+the reason where none fits) or "auto" (tuned where one fits, else naive). The backward pass uses
+the forward's choice.
+
+Small tensors are bound by host time, so checks live in C++, and each function names its overload
+to spare torch the search.
+"""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from . import _extension  # noqa: F401  (loading it registers the ops)
+from ._arguments import Scale2, Size2, check_pool_stride, whole_factors
+
+_ops = torch.ops.naive_ops
+
+
+def conv2d(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Size2 = 1,
+    padding: Size2 | str = 0,
+    dilation: Size2 = 1,
+    groups: int = 1,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """`torch.nn.functional.conv2d`. `padding` may be "same" or "valid"."""
+    op = _ops.conv2d.padding if isinstance(padding, str) else _ops.conv2d.default
+    output: Tensor = op(input, weight, bias, stride, padding, dilation, groups, backend=backend)
+    return output
+
+
+def conv_block(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    upsample: bool = False,
+    activation: str = "identity",
+    negative_slope: float = 0.01,
+    pool: bool = False,
+    backend: str = "auto",
+) -> Tensor:
+    """As one op: a 2x nearest upsample, a same-padded convolution, an activation, a 2x2 max pool.
+
+    `activation` is "identity", "relu", "leaky_relu", "tanh" or "sigmoid".
+    """
+    output: Tensor = _ops.conv_block.default(
+        input,
+        weight,
+        bias,
+        upsample=upsample,
+        activation=activation,
+        negative_slope=negative_slope,
+        pool=pool,
+        backend=backend,
+    )
+    return output
+
+
+@overload
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Size2 = ...,
+    stride: Size2 | None = ...,
+    *,
+    return_indices: Literal[False] = ...,
+    backend: str = ...,
+) -> Tensor: ...
+@overload
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Size2 = ...,
+    stride: Size2 | None = ...,
+    *,
+    return_indices: Literal[True],
+    backend: str = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Size2 = ...,
+    stride: Size2 | None = ...,
+    *,
+    return_indices: bool,
+    backend: str = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def max_pool2d(
+    input: Tensor,
+    kernel_size: Size2 = 2,
+    stride: Size2 | None = None,
+    *,
+    return_indices: bool = False,
+    backend: str = "auto",
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The maximum of each non-overlapping window. Rows and columns left over are dropped.
+
+    `stride`, if given, must equal `kernel_size`. The indices are torch's: flat offsets into
+    each input plane.
+    """
+    if stride is not None and stride != kernel_size:
+        check_pool_stride("max_pool2d", kernel_size, stride)
+    op = _ops.max_pool2d_with_indices.default if return_indices else _ops.max_pool2d.default
+    output: Tensor | tuple[Tensor, Tensor] = op(input, kernel_size, backend=backend)
+    return output
+
+
+def upsample_nearest2d(input: Tensor, scale_factor: Scale2 = 2, *, backend: str = "auto") -> Tensor:
+    """`torch.nn.functional.interpolate(mode="nearest")` by whole factors."""
+    if not isinstance(scale_factor, int):
+        scale_factor = whole_factors("upsample_nearest2d", scale_factor)
+    output: Tensor = _ops.upsample_nearest2d.default(input, scale_factor, backend=backend)
+    return output
+
+
+def mse_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", *, backend: str = "auto"
+) -> Tensor:
+    """Squared differences, reduced by "mean", "sum" or "none". Both arguments get gradients."""
+    output: Tensor = _ops.mse_loss.default(input, target, reduction, backend=backend)
+    return output
+
+
+def relu(input: Tensor, *, backend: str = "auto") -> Tensor:
+    """max(input, 0), elementwise. NaN stays NaN."""
+    output: Tensor = _ops.relu.default(input, backend=backend)
+    return output
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, *, backend: str = "auto") -> Tensor:
+    """`input` where it is positive, and `negative_slope * input` elsewhere."""
+    output: Tensor = _ops.leaky_relu.default(input, negative_slope, backend=backend)
+    return output
+
+
+def tanh(input: Tensor, *, backend: str = "auto") -> Tensor:
+    """The hyperbolic tangent, elementwise."""
+    output: Tensor = _ops.tanh.default(input, backend=backend)
+    return output
+
+
+def sigmoid(input: Tensor, *, backend: str = "auto") -> Tensor:
+    """1 / (1 + exp(-input)), elementwise."""
+    output: Tensor = _ops.sigmoid.default(input, backend=backend)
+    return output
