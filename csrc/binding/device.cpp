@@ -1,0 +1,101 @@
+#include "binding/device.h"
+
+#include <c10/util/Exception.h>
+
+#include <cstring>
+
+#include "binding/build.h"
+#include "binding/probes.h"
+
+#ifdef TNO_CUDA_TARGETS
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/SmallVector.h>
+
+#include <vector>
+#endif
+
+namespace tno {
+
+#ifdef TNO_CUDA_TARGETS
+
+namespace {
+
+// The allocator reuses a freed block only for later work on the same stream, so blocks may be
+// returned as soon as the kernels are queued.
+class AllocatorWorkspace final : public Workspace {
+ public:
+  explicit AllocatorWorkspace(c10::Device device) : device_(device) {}
+
+  void* take(size_t bytes) override {
+    void* data =
+        blocks_.emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(bytes)).get();
+    poison(device_, data, bytes);
+    return data;
+  }
+
+ private:
+  c10::Device device_;
+  c10::SmallVector<c10::DataPtr, 8> blocks_;
+};
+
+GpuInfo describe_gpu(int index) {
+  const auto attribute = [index](cudaDeviceAttr which) {
+    int value = 0;
+    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, which, index));
+    return value;
+  };
+  int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                   attribute(cudaDevAttrComputeCapabilityMinor);
+  if (capability == 90 && kCudaTargets.find("_90a") == std::string_view::npos) capability = 89;
+  return {index, capability, attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
+
+}  // namespace
+
+const GpuInfo& gpu_info(c10::Device device) {
+  static const std::vector<GpuInfo> gpus = [] {
+    std::vector<GpuInfo> found(c10::cuda::device_count());
+    for (size_t i = 0; i < found.size(); ++i) found[i] = describe_gpu(static_cast<int>(i));
+    return found;
+  }();
+  static constexpr GpuInfo kAbsent{};  // Fake tensors may name a GPU that this machine lacks.
+  if (gpus.empty()) return kAbsent;
+  const size_t index = device.has_index() ? device.index() : c10::cuda::current_device();
+  return index < gpus.size() ? gpus[index] : kAbsent;
+}
+
+void with_context(c10::Device device, c10::function_ref<void(const Context&)> body) {
+  const c10::cuda::CUDAGuard guard(device);
+  // The guard skips cudaSetDevice for device 0, which leaves a new thread, such as autograd's,
+  // without the current context that driver calls need.
+  thread_local bool has_context = false;
+  if (!has_context) C10_CUDA_CHECK(cudaSetDevice(device.index()));
+  has_context = true;
+  AllocatorWorkspace workspace(device);
+  body({c10::cuda::getCurrentCUDAStream(device.index()).stream(), gpu_info(device), &workspace});
+}
+
+#else
+
+const GpuInfo& gpu_info(c10::Device /*device*/) {
+  static constexpr GpuInfo kAbsent{};
+  return kAbsent;
+}
+
+#endif
+
+void poison(c10::Device device, void* data, size_t bytes) {
+  constexpr int kNanByte = 0xff;  // All ones is a NaN in every floating-point type.
+  if (!is_poisoning() || bytes == 0) return;
+  if (device.is_cpu()) std::memset(data, kNanByte, bytes);
+#ifdef TNO_CUDA_TARGETS
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    C10_CUDA_CHECK(cudaMemsetAsync(data, kNanByte, bytes, c10::cuda::getCurrentCUDAStream()));
+  }
+#endif
+}
+
+}  // namespace tno

@@ -1,0 +1,18 @@
+// The activation ops, for other ops to compose.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string_view>
+
+#include "core/activation.h"
+
+namespace tno::activation {
+
+// Raises unless `name` is "identity", "relu", "leaky_relu", "tanh" or "sigmoid".
+ActivationKind kind_named(const char* op, std::string_view name);
+const char* name_of(ActivationKind kind);
+
+at::Tensor apply(const at::Tensor& input, const Activation& activation, std::string_view backend);
+
+}  // namespace tno::activation

@@ -1,0 +1,19 @@
+// Bound by memory alone, so the work is all in core/map.cuh: wide accesses, many in flight.
+#include "core/map.cuh"
+#include "ops/activation/formula.h"
+
+namespace tno::activation {
+
+void tuned_forward(const Activation& activation, const Map& map, const Context& context) {
+  with_formula(activation, [&]<class Formula>(Formula formula) {
+    tuned_map<1>(map, Value<Formula>{formula}, context);
+  });
+}
+
+void tuned_backward(const Activation& activation, const Map& map, const Context& context) {
+  with_formula(activation, [&]<class Formula>(Formula formula) {
+    tuned_map<2>(map, Gradient<Formula>{formula}, context);
+  });
+}
+
+}  // namespace tno::activation

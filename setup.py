@@ -1,0 +1,106 @@
+"""Builds torch_naive_ops._C from every source file under csrc/.
+
+The build follows what is installed, not what is visible: nvcc and a CUDA build of torch give CUDA
+kernels, GPU or no GPU. Anything less, or TNO_CPU_ONLY=1, gives a CPU-only extension.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
+
+DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
+
+CXX_FLAGS = [
+    "-std=c++20",
+    "-O2",
+    "-g0",
+    "-ftree-vectorize",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-fopenmp",  # at::parallel_for is a header template, and runs on one thread without it.
+    "-fvisibility=hidden",
+    "-DAT_PER_OPERATOR_HEADERS",
+]
+
+NVCC_FLAGS = [
+    "-std=c++20",
+    "-O3",
+    "-Xcompiler=-fvisibility=hidden",
+    "-Xfatbin=-compress-all",
+    # torch turns these off for the sake of its own 16-bit types, which our kernels never see.
+    "-U__CUDA_NO_HALF_OPERATORS__",
+    "-U__CUDA_NO_HALF_CONVERSIONS__",
+    "-U__CUDA_NO_HALF2_OPERATORS__",
+    "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+]
+
+
+def why_cpu_only() -> str | None:
+    if os.environ.get("TNO_CPU_ONLY") == "1":
+        return "TNO_CPU_ONLY=1 is set"
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA"
+    home = cpp_extension.CUDA_HOME
+    if home is None or not Path(home, "bin", "nvcc").exists():
+        return "nvcc was not found (put it on PATH, or set CUDA_HOME)"
+    return None
+
+
+def architecture_flags() -> list[str]:
+    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
+        os.environ["TORCH_CUDA_ARCH_LIST"] = DEFAULT_ARCHITECTURES
+    # sm_90a runs on the same GPUs as sm_90, and only it has wgmma.
+    return sorted(
+        {
+            re.sub(r"compute_90,code=sm_90$", "compute_90a,code=sm_90a", flag)
+            for flag in cpp_extension._get_cuda_arch_flags()
+        }
+    )
+
+
+def sources(suffix: str) -> list[str]:
+    return sorted(path.as_posix() for path in Path("csrc").rglob(f"*{suffix}"))
+
+
+def extension() -> Extension:
+    files = sources(".cpp")
+    flags = {"cxx": [*CXX_FLAGS, f'-DTNO_TORCH_VERSION="{torch.__version__}"']}
+    make_extension: Any = cpp_extension.CppExtension
+    if reason := why_cpu_only():
+        print(f"torch_naive_ops: building for the CPU only, because {reason}.", file=sys.stderr)
+    else:
+        architectures = architecture_flags()
+        targets = " ".join(flag.rpartition("=")[2] for flag in architectures)
+        files += sources(".cu")
+        flags["cxx"].append(f'-DTNO_CUDA_TARGETS="{targets}"')
+        flags["nvcc"] = NVCC_FLAGS + architectures
+        make_extension = cpp_extension.CUDAExtension
+    built: Extension = make_extension(
+        "torch_naive_ops._C",
+        files,
+        include_dirs=[str(Path("csrc").resolve())],
+        depends=sources(".h") + sources(".cuh"),
+        extra_compile_args=flags,
+        extra_link_args=["-Wl,--as-needed", "-Wl,--strip-all"],
+    )
+    return built
+
+
+class Build(cpp_extension.BuildExtension):
+    """Keeps each source's suffix in its object's name, so naive.cu and naive.cpp can coexist."""
+
+    def build_extensions(self) -> None:
+        def object_filenames(files: list[str], output_dir: str = "", **_: object) -> list[str]:
+            return [os.path.join(output_dir, f"{file}.o") for file in files]
+
+        self.compiler.object_filenames = object_filenames  # type: ignore[method-assign,assignment]
+        super().build_extensions()
+
+
+setup(ext_modules=[extension()], cmdclass={"build_ext": Build})
