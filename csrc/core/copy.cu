@@ -1,0 +1,221 @@
+// Copies an image batch between layouts and element types.
+//
+// Bound by memory, provided that both the reads and the writes fill whole sectors, though the two
+// run along different dimensions. Where sizes and alignment allow, each thread turns a small square
+// over in its registers, with 16-byte accesses on both sides. Anything else goes through a tile of
+// shared memory, filled in the source's order and emptied in the destination's.
+#include <algorithm>
+#include <bit>
+#include <optional>
+
+#include "core/copy.h"
+#include "core/for_each.cuh"
+
+namespace tno {
+namespace {
+
+constexpr int kThreads = 256;
+
+TNO_HOST_DEVICE bool channels_are_innermost(const View4& view) {
+  return view.size.c > 1 && (view.size.w == 1 ? view.stride.h : view.stride.w) > view.stride.c;
+}
+
+template <class To, class From>
+__device__ __forceinline__ To convert(From value) {
+  if constexpr (std::is_same_v<From, To>) {
+    return value;
+  } else {
+    return narrow<To>(widen(value));
+  }
+}
+
+// Squares in registers
+
+// One matrix for each image: pixels by channels, or channels by pixels. Rows are contiguous.
+struct Matrices {
+  void* data;
+  bool rows_are_pixels;
+  int64_t image_stride, row_stride;
+};
+
+std::optional<Matrices> as_aligned_matrices(const View4& view) {
+  const int64_t pixel_stride = view.size.w == 1 ? view.stride.h : view.stride.w;
+  if (view.size.h > 1 && view.stride.h != view.size.w * pixel_stride) return std::nullopt;
+  if (view.stride.c != 1 && pixel_stride != 1) return std::nullopt;
+  const bool rows_are_pixels = view.stride.c == 1;
+  const Matrices matrices{view.data, rows_are_pixels, view.size.n == 1 ? 0 : view.stride.n,
+                          rows_are_pixels ? pixel_stride : view.stride.c};
+  const int per_vector = kVectorBytes / size_of(view.dtype);
+  if (!is_vector_aligned(view.data) || matrices.image_stride % per_vector != 0 ||
+      matrices.row_stride % per_vector != 0) {
+    return std::nullopt;
+  }
+  return matrices;
+}
+
+template <class From, class To>
+constexpr int kSquareSide = std::max(Vector<From>::kSize, Vector<To>::kSize);
+
+constexpr int kBand = 8;
+
+// Squares are numbered down a band of the source's rows first, then across. A warp then covers
+// 8 x 4 of them, and so whole sectors in both directions.
+template <class From, class To, bool kTranspose>
+struct CopySquare {
+  static constexpr int kSide = kSquareSide<From, To>;
+
+  Matrices from, to;
+  int64_t squares_down, squares_across, band, bands;
+
+  __device__ void operator()(int64_t index) const {
+    const int64_t in_band = index % band;
+    index /= band;
+    const int64_t column = index % squares_across * kSide;
+    index /= squares_across;
+    const int64_t row = (index % bands * band + in_band) * kSide, image = index / bands;
+    if (row >= squares_down * kSide) return;
+
+    const From* source = static_cast<const From*>(from.data) + image * from.image_stride +
+                         row * from.row_stride + column;
+    From square[kSide][kSide];
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) {
+#pragma unroll
+      for (int j = 0; j < kSide; j += Vector<From>::kSize) {
+        const uint4 bits = *reinterpret_cast<const uint4*>(source + i * from.row_stride + j);
+        memcpy(&square[i][j], &bits, sizeof bits);
+      }
+    }
+
+    To* target = static_cast<To*>(to.data) + image * to.image_stride +
+                 (kTranspose ? column * to.row_stride + row : row * to.row_stride + column);
+#pragma unroll
+    for (int i = 0; i < kSide; ++i) {
+#pragma unroll
+      for (int j = 0; j < kSide; j += Vector<To>::kSize) {
+        To values[Vector<To>::kSize];
+#pragma unroll
+        for (int k = 0; k < Vector<To>::kSize; ++k) {
+          values[k] = convert<To>(kTranspose ? square[j + k][i] : square[i][j + k]);
+        }
+        uint4 bits;
+        memcpy(&bits, values, sizeof bits);
+        *reinterpret_cast<uint4*>(target + i * to.row_stride + j) = bits;
+      }
+    }
+  }
+};
+
+template <class From, class To>
+bool try_copy_squares(const View4& from, const View4& to, const Context& context) {
+  constexpr int kSide = kSquareSide<From, To>;
+  const int64_t pixels = from.size.h * from.size.w, channels = from.size.c;
+  const std::optional<Matrices> source = as_aligned_matrices(from),
+                                target = as_aligned_matrices(to);
+  if (!source || !target || pixels % kSide != 0 || channels % kSide != 0) return false;
+
+  const int64_t down = (source->rows_are_pixels ? pixels : channels) / kSide;
+  const int64_t across = (source->rows_are_pixels ? channels : pixels) / kSide;
+  const int64_t bands = ceil_div(down, kBand);
+  const int64_t band = ceil_div(down, bands), count = from.size.n * bands * band * across;
+  if (source->rows_are_pixels == target->rows_are_pixels) {
+    cuda_for_each(context, count,
+                  CopySquare<From, To, false>{*source, *target, down, across, band, bands});
+  } else {
+    cuda_for_each(context, count,
+                  CopySquare<From, To, true>{*source, *target, down, across, band, bands});
+  }
+  return true;
+}
+
+// Tiles in shared memory. Pixels are counted across the whole batch, and a tile is as narrow as
+// the channels allow, so that neither small images nor few channels leave threads idle.
+
+constexpr int kTileShift = 11, kTileElements = 1 << kTileShift;
+constexpr int kMinChannelShift = 2, kMaxChannelShift = 5;
+constexpr int kMaxTilePixels = kTileElements >> kMinChannelShift;
+constexpr int kPerThread = kTileElements / kThreads;
+
+struct TileCell {
+  int pixel, channel;
+};
+
+// This thread's i-th cell, such that a warp's cells are neighbours in the view.
+__device__ __forceinline__ TileCell tile_cell(const View4& view, int channel_shift, int i) {
+  const int index = i * kThreads + static_cast<int>(threadIdx.x);
+  const int pixel_shift = kTileShift - channel_shift;
+  if (channels_are_innermost(view)) {
+    return {index >> channel_shift, index & ((1 << channel_shift) - 1)};
+  }
+  return {index & ((1 << pixel_shift) - 1), index >> pixel_shift};
+}
+
+template <class From, class To>
+__global__ void __launch_bounds__(kThreads)
+    copy_tiles_kernel(const View4 from, const View4 to, int channel_shift, int64_t tiles_across) {
+  __shared__ int64_t from_offsets[kMaxTilePixels], to_offsets[kMaxTilePixels];
+  __shared__ Compute<From> tile[kTileElements + kMaxTilePixels];
+  const int tile_channels = 1 << channel_shift, tile_pixels = kTileElements >> channel_shift;
+  const int pitch = tile_channels + 1;  // Odd, so that a column falls in different banks.
+
+  const Dims4& size = from.size;
+  const int64_t first_channel = blockIdx.x % tiles_across * tile_channels;
+  const int64_t first_pixel = blockIdx.x / tiles_across * tile_pixels;
+  const int64_t channels_left = size.c - first_channel;
+  const int64_t pixels_left = size.n * size.h * size.w - first_pixel;
+  for (int i = static_cast<int>(threadIdx.x); i < tile_pixels; i += kThreads) {
+    const int64_t row = (first_pixel + i) / size.w, w = (first_pixel + i) % size.w;
+    from_offsets[i] = from.offset(row / size.h, first_channel, row % size.h, w);
+    to_offsets[i] = to.offset(row / size.h, first_channel, row % size.h, w);
+  }
+  __syncthreads();
+  await_previous_kernel();
+  release_next_kernel();
+
+  From loaded[kPerThread] = {};
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    const auto [pixel, channel] = tile_cell(from, channel_shift, i);
+    if (pixel >= pixels_left || channel >= channels_left) continue;
+    loaded[i] = static_cast<const From*>(from.data)[from_offsets[pixel] + channel * from.stride.c];
+  }
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    const auto [pixel, channel] = tile_cell(from, channel_shift, i);
+    tile[pixel * pitch + channel] = widen(loaded[i]);
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kPerThread; ++i) {
+    const auto [pixel, channel] = tile_cell(to, channel_shift, i);
+    if (pixel >= pixels_left || channel >= channels_left) continue;
+    static_cast<To*>(to.data)[to_offsets[pixel] + channel * to.stride.c] =
+        narrow<To>(tile[pixel * pitch + channel]);
+  }
+}
+
+template <class From, class To>
+void copy_tiles(const View4& from, const View4& to, const Context& context) {
+  const int covering_shift = std::bit_width(static_cast<uint64_t>(from.size.c - 1));
+  const int shift = std::clamp(covering_shift, kMinChannelShift, kMaxChannelShift);
+  const int64_t across = ceil_div(from.size.c, 1 << shift);
+  const int64_t down = ceil_div(from.numel() / from.size.c, kTileElements >> shift);
+  launch<copy_tiles_kernel<From, To>>(context, {static_cast<unsigned>(across * down), kThreads},
+                                      from, to, shift, across);
+}
+
+}  // namespace
+
+void copy_image(const View4& from, const View4& to, const Context& context) {
+  if (from.numel() == 0) return;
+  with_cuda_dtype(from.dtype, [&]<class From>(From) {
+    with_cuda_dtype(to.dtype, [&]<class To>(To) {
+      if constexpr (sizeof(From) <= sizeof(float) && sizeof(To) <= sizeof(float)) {
+        if (try_copy_squares<From, To>(from, to, context)) return;
+      }
+      copy_tiles<From, To>(from, to, context);
+    });
+  });
+}
+
+}  // namespace tno
