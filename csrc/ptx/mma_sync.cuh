@@ -15,7 +15,11 @@ namespace tno {
 // Tensor cores drop the low bits of a float32; rounding first makes the error 2.6 times smaller.
 __device__ __forceinline__ uint32_t round_to_tf32(float value) {
   uint32_t bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));  // One instruction; .rna takes several.
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
   return bits;
 }
 
@@ -63,11 +67,21 @@ __device__ __forceinline__ void store_matrices_transposed(void* shared_row,
                : "memory");
 }
 
-// Copies 16 bytes, or writes 16 zero bytes and reads nothing where `inside` is false.
+// Copies 4, 8 or 16 aligned bytes, or writes zeros and reads nothing where `inside` is false. The
+// L2 cache also fetches the neighbouring bytes, so that short pieces still reach DRAM as long ones.
+template <int Bytes = 16>
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool inside) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
-               "l"(global), "r"(inside ? 16 : 0)
-               : "memory");
+#define TNO_COPY_ASYNC(level)                                                               \
+  asm volatile("cp.async." level                                                            \
+               ".shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(shared_address(shared)), \
+               "l"(global), "n"(Bytes), "r"(inside ? Bytes : 0)                             \
+               : "memory")
+  if constexpr (Bytes == 16) {
+    TNO_COPY_ASYNC("cg");
+  } else {
+    TNO_COPY_ASYNC("ca");
+  }
+#undef TNO_COPY_ASYNC
 }
 
 __device__ __forceinline__ void commit_copies() {
