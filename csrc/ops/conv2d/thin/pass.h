@@ -1,0 +1,45 @@
+// The three kernels behind the six passes of thin layers.
+#pragma once
+
+#include <cstdint>
+
+#include "core/context.h"
+#include "core/view.h"
+#include "ops/conv2d/tuned.h"
+
+namespace tno::conv2d::thin {
+
+// A cross-correlation between a wide and a thin tensor: pixel p of the target meets, through tap d,
+// pixel p + d - pad of the source. The target is the thin tensor in contract, else the wide one.
+struct Pass {
+  DType dtype;
+  View4 wide, thin;
+  View4 filter;  // Indexed (wide channel, thin channel, tap row, tap column).
+  View4 bias;
+  int kernel;
+  int pad_top, pad_left;
+  Fusion fusion;  // With an upsample or a pool, `wide` has half the height and width.
+
+  // How many thin values meet one wide pixel.
+  TNO_HOST_DEVICE int depth() const { return static_cast<int>(thin.size.c) * kernel * kernel; }
+};
+
+// Writes `wide`, and with a pool its winners' positions unless they are null.
+void expand(const Pass& pass, uint8_t* positions, const Context& context);
+
+// Writes `thin`.
+void contract(const Pass& pass, const Context& context);
+
+// What carries a wide gradient back through a fused activation and pool.
+struct SavedOutput {
+  const void* values;
+  const uint8_t* positions;
+};
+
+enum class BiasSide : uint8_t { kWide, kThin };
+
+// Writes the gradients of `filter` and `bias` into them, where present. Without a filter, only the
+// tensor on the bias's side is read.
+void correlate(const Pass& pass, const SavedOutput& saved, BiasSide side, const Context& context);
+
+}  // namespace tno::conv2d::thin
