@@ -1,0 +1,41 @@
+# Builds the tuned convolution kernels for the CPU, with their driver and the emulator's own tests.
+ROOT := ../..
+BUILD ?= $(ROOT)/build/emulator
+CUDA_HOME ?= /usr/local/cuda
+CUDA_INCLUDE ?= $(CUDA_HOME)/include
+
+KERNELS ?= $(wildcard $(ROOT)/csrc/core/*.cu) \
+           $(filter-out %/naive.cu,$(shell find $(ROOT)/csrc/ops/conv2d -name '*.cu'))
+
+# include/ comes first, so that its ptx/ hides the real one. Fortified longjmp refuses to switch
+# stacks. A misaligned access, which a CPU forgives and a GPU does not, stops the program.
+FLAGS := -std=c++20 -Iinclude -I. -I$(ROOT)/csrc -isystem $(CUDA_INCLUDE) -MMD -MP \
+         -Wall -Wno-unknown-pragmas -Wno-psabi -Wno-class-memaccess \
+         -fno-strict-aliasing -U_FORTIFY_SOURCE
+ALIGNMENT := -fsanitize=alignment -fno-sanitize-recover=alignment
+KERNEL_FLAGS := -O1 $(ALIGNMENT) -include cuda_language.h -x c++
+
+MACHINE := $(patsubst %,$(BUILD)/%.o,$(wildcard machine/*.cpp))
+DRIVER := $(patsubst %,$(BUILD)/%.o,$(wildcard driver/*.cpp))
+
+$(BUILD)/conv_cases: $(KERNELS:$(ROOT)/%=$(BUILD)/%.o) $(DRIVER) $(MACHINE)
+$(BUILD)/self_test: $(BUILD)/self_test.cu.o $(MACHINE)
+$(BUILD)/conv_cases $(BUILD)/self_test:
+	$(CXX) $(ALIGNMENT) $^ -o $@
+
+OPTIMIZE := -O1
+$(BUILD)/machine/tensor_core.cpp.o $(BUILD)/driver/reference.cpp.o: OPTIMIZE := -O3
+
+$(BUILD)/%.cpp.o: %.cpp Makefile
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) $(OPTIMIZE) $(CXXFLAGS) -c $< -o $@
+
+vpath %.cu $(ROOT)
+$(BUILD)/%.cu.o: %.cu Makefile
+	@mkdir -p $(@D)
+	$(CXX) $(FLAGS) $(KERNEL_FLAGS) $(CXXFLAGS) -c $< -o $@
+
+.PHONY: conv_cases self_test
+conv_cases self_test: %: $(BUILD)/%
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

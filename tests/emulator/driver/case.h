@@ -1,0 +1,54 @@
+// One convolution to run, written as a line of key=value words. cases.txt lists the keys.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ops/conv2d/tuned.h"
+
+namespace tno::testing {
+
+enum class Layout : uint8_t {
+  kChannelsLast,
+  kContiguous,
+  kShifted,  // Channels-last, three elements into its buffer.
+  kSliced,   // A slice of a larger channels-last tensor, with gaps in every dimension.
+};
+
+// A tensor's gradient is stored like the tensor.
+struct Storage {
+  DType dtype;
+  Layout layout;
+};
+
+struct Case {
+  conv2d::Problem problem;
+  Storage input, weight, output;
+  bool bias, positions, nan_pixel;
+  bool input_gradient, weight_gradient, bias_gradient;
+  int multiprocessors;  // Zero for the device's own.
+  std::string family;   // Empty for any.
+
+  Dims4 weight_size() const {
+    return {problem.out_channels, problem.input.c, problem.kernel, problem.kernel};
+  }
+  Dims4 bias_size() const { return {1, problem.out_channels, 1, 1}; }
+};
+
+Case parse_case(const std::string& line);
+
+// Arguments with an equals sign make up one case; any other names a file with a case on each line.
+std::vector<std::string> case_lines(const std::vector<std::string>& arguments);
+
+// A view of no data yet, and how many elements into its buffer it starts and ends.
+struct Placement {
+  View4 view;
+  int64_t first, end;
+};
+
+Placement place(const Dims4& size, const Storage& storage);
+
+GpuInfo gpu_for(const Case& test);
+
+}  // namespace tno::testing
