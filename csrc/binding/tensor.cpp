@@ -32,9 +32,15 @@ DType dtype_of(at::ScalarType dtype) {
 }
 
 View4 view_of(const at::Tensor& tensor) {
+  View4 view = untyped_view_of(tensor);
+  if (tensor.defined()) view.dtype = dtype_of(tensor.scalar_type());
+  return view;
+}
+
+View4 untyped_view_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   const at::IntArrayRef size = tensor.sizes(), stride = tensor.strides();
-  View4 view{tensor.data_ptr(), dtype_of(tensor.scalar_type()), {}, {}};
+  View4 view{tensor.data_ptr(), {}, {}, {}};
   if (size.size() == 4) {
     view.size = {size[0], size[1], size[2], size[3]};
     view.stride = {stride[0], stride[1], stride[2], stride[3]};

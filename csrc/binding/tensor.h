@@ -17,6 +17,8 @@ View4 view_of(const at::Tensor& tensor);
 inline View4 view_of(const std::optional<at::Tensor>& tensor) {
   return tensor ? view_of(*tensor) : View4{};
 }
+// The same for a tensor of integers, whose type the kernel knows. The view's dtype means nothing.
+View4 untyped_view_of(const at::Tensor& tensor);
 
 // Uninitialised results on the device of `like`, for kernels registered with `define`. Sizes may
 // be symbolic, so one function serves as both the real kernel and the meta kernel.

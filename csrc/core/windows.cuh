@@ -1,0 +1,213 @@
+// The two tuned passes over 2x2 windows: reduce (big image to small) and expand (small to big).
+//
+// Bottleneck: memory. Each byte crosses the bus once, so what is left to win is full, coalesced
+// accesses and enough of them in flight. Threads follow the memory order of the image they write,
+// in either layout, with the widest access that sizes and alignment allow; the narrower it is, the
+// more items a thread loads before it uses any. Coordinates cost three multiplies and shifts.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/launch.cuh"
+#include "core/pack.cuh"
+#include "core/windows.h"
+
+namespace tno::windows {
+
+constexpr int kThreads = 256;
+
+// kLanes elements make one access to the big image.
+template <class T, bool kChannels, int kLanes>
+struct Shape {
+  using Element = T;
+  static constexpr bool kChannelsInner = kChannels;
+  static constexpr int kBig = kLanes;
+  static constexpr int kSmall = small_lanes(kChannels, kLanes);
+  static constexpr bool kPaired = kSmall < kBig;  // One access holds both columns of its windows.
+
+  // A thread takes enough items to cover 64 bytes of the big image, but at most four.
+  TNO_HOST_DEVICE static constexpr int items_per_thread(int accesses_per_item) {
+    const int items = 64 / (accesses_per_item * kBig * static_cast<int>(sizeof(T)));
+    return items < 4 ? items : 4;
+  }
+  static constexpr int kReduceItems = items_per_thread(kPaired ? 2 : 4);
+  static constexpr int kExpandItems = items_per_thread(2);
+};
+
+// Past the end a thread repeats the last item's loads, which keeps branches out from between them.
+template <class S, int kItems>
+__device__ __forceinline__ bool find_item(const Plan& plan, int turn, Place& place) {
+  const uint32_t item = (blockIdx.x * kItems + turn) * kThreads + threadIdx.x;
+  place = plan.locate<S::kChannelsInner>(min(item, plan.items - 1));
+  return item < plan.items;
+}
+
+// The windows of one item, as loaded.
+template <class S>
+class Cells {
+  using T = typename S::Element;
+
+ public:
+  __device__ __forceinline__ void load(const Image& big, const Place& small) {
+    const T* corner = big.at<T>({small.n, small.c, 2 * small.y, 2 * small.x});
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+#pragma unroll
+      for (int column = 0; column < kColumns; ++column) {
+        const T* from = corner + (row * big.stride.y + column * big.stride.x);
+        // Narrow accesses share their cache lines with the other column's.
+        if (S::kPaired || sizeof(packs_[0][0]) == kVectorBytes) {
+          packs_[row][column].load_once(from);
+        } else {
+          packs_[row][column].load(from);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ T at(int lane, int row, int column) const {
+    return S::kPaired ? packs_[row][0][2 * lane + column] : packs_[row][column % kColumns][lane];
+  }
+
+ private:
+  static constexpr int kColumns = S::kPaired ? 1 : 2;
+  Pack<T, S::kBig> packs_[2][kColumns];
+};
+
+// Rule::reduce(cells, position) turns a window's four cells, in row order, into one value, and
+// names one of them if Rule::kHasPositions.
+template <class S, class Rule>
+__global__ void __launch_bounds__(kThreads) reduce_kernel(const Plan plan) {
+  using T = typename S::Element;
+  constexpr int kItems = S::kReduceItems;
+  Place places[kItems];
+  bool live[kItems];
+  Cells<S> cells[kItems];
+  await_previous_kernel();
+  release_next_kernel();
+#pragma unroll
+  for (int turn = 0; turn < kItems; ++turn) {
+    live[turn] = find_item<S, kItems>(plan, turn, places[turn]);
+    (S::kChannelsInner ? places[turn].c : places[turn].x) *= S::kSmall;
+    cells[turn].load(plan.big, places[turn]);
+  }
+
+#pragma unroll
+  for (int turn = 0; turn < kItems; ++turn) {
+    uint8_t winners[S::kSmall];
+    Pack<T, S::kSmall> values;
+    values.fill([&](int lane) {
+      const Cells<S>& item = cells[turn];
+      const T window[] = {item.at(lane, 0, 0), item.at(lane, 0, 1), item.at(lane, 1, 0),
+                          item.at(lane, 1, 1)};
+      return Rule::reduce(window, winners[lane]);
+    });
+    if (live[turn]) values.store(plan.small.at<T>(places[turn]));
+    if constexpr (Rule::kHasPositions) {
+      Pack<uint8_t, S::kSmall> positions;
+      positions.fill([&](int lane) { return winners[lane]; });
+      if (live[turn] && plan.positions.data != nullptr) {
+        positions.store(plan.positions.at<uint8_t>(places[turn]));
+      }
+    }
+  }
+}
+
+// An item is one access to a row of the big image, and the same to the row below. Every cell is
+// written exactly once: with its window's value, or with kRouted only where the position points
+// and with zero elsewhere, the odd last row and column included.
+template <class S, bool kRouted>
+__global__ void __launch_bounds__(kThreads) expand_kernel(const Plan plan) {
+  using T = typename S::Element;
+  constexpr int kItems = S::kExpandItems;
+  Place places[kItems];
+  bool live[kItems];
+  Pack<T, S::kSmall> values[kItems];
+  Pack<uint8_t, S::kSmall> positions[kItems];
+  await_previous_kernel();
+  release_next_kernel();
+#pragma unroll
+  for (int turn = 0; turn < kItems; ++turn) {
+    Place& place = places[turn];
+    live[turn] = find_item<S, kItems>(plan, turn, place);
+    (S::kChannelsInner ? place.c : place.x) *= S::kBig;
+    Place source = {place.n, place.c, place.y, place.x / 2};
+    if constexpr (kRouted) {
+      source.y = min(source.y, plan.small_height - 1);
+      source.x = min(source.x, plan.small_width - 1);
+      positions[turn].load(plan.positions.at<uint8_t>(source));
+    }
+    const T* from = plan.small.at<T>(source);
+    if (S::kSmall > 1 && plan.gather_small) {
+      const uint32_t step = S::kChannelsInner ? plan.small.stride.c : plan.small.stride.x;
+      values[turn].fill([&](int lane) { return from[lane * step]; });
+    } else {
+      values[turn].load(from);
+    }
+  }
+
+#pragma unroll
+  for (int turn = 0; turn < kItems; ++turn) {
+    const Place& place = places[turn];
+    const bool in_window = place.y < plan.small_height && place.x / 2 < plan.small_width;
+    T* to = plan.big.at<T>({place.n, place.c, 2 * place.y, place.x});
+#pragma unroll
+    for (uint32_t row = 0; row < 2; ++row) {
+      Pack<T, S::kBig> cells;
+      cells.fill([&](int lane) {
+        const int source = S::kPaired ? lane / 2 : lane;
+        if constexpr (kRouted) {
+          const uint32_t column = (S::kPaired ? lane : place.x) % 2;
+          const uint32_t position = in_window ? 2 * row + column : 4;  // No position is 4.
+          if (positions[turn][source] != position) return T{0};
+        }
+        return values[turn][source];
+      });
+      if (live[turn] && (!kRouted || 2 * place.y + row < plan.big_height)) {
+        cells.store(to + row * plan.big.stride.y);
+      }
+    }
+  }
+}
+
+// Calls body(Shape{}) with the plan's layout and width.
+template <class T, int kLanes = kVectorBytes / sizeof(T), class Body>
+void with_shape(const Plan& plan, const Body& body) {
+  if constexpr (kLanes > 1) {
+    if (plan.lanes < kLanes) return with_shape<T, kLanes / 2>(plan, body);
+  }
+  if (plan.channels_inner) return body(Shape<T, true, kLanes>{});
+  return body(Shape<T, false, kLanes>{});
+}
+
+inline LaunchShape launch_shape(const Plan& plan, int items_per_thread) {
+  return {dim3(ceil_div(plan.items, kThreads * items_per_thread)), dim3(kThreads)};
+}
+
+template <class T, class Rule>
+void reduce(const Images& images, const Context& context) {
+  for_each_plan(images, Direction::kReduce, [&](const Plan& plan) {
+    with_shape<T>(plan, [&](auto shape) {
+      using S = decltype(shape);
+      launch<reduce_kernel<S, Rule>>(context, launch_shape(plan, S::kReduceItems), plan);
+    });
+  });
+}
+
+// Values are only moved, so types of one size share their kernels.
+template <bool kRouted>
+void expand(const Images& images, const Context& context) {
+  for_each_plan(images, Direction::kExpand, [&](const Plan& plan) {
+    const auto run = [&](auto shape) {
+      using S = decltype(shape);
+      launch<expand_kernel<S, kRouted>>(context, launch_shape(plan, S::kExpandItems), plan);
+    };
+    const int bytes = size_of(images.big.dtype);
+    if (bytes == 2) return with_shape<uint16_t>(plan, run);
+    if (bytes == 4) return with_shape<uint32_t>(plan, run);
+    return with_shape<uint64_t>(plan, run);
+  });
+}
+
+}  // namespace tno::windows
