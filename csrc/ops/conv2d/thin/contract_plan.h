@@ -13,9 +13,12 @@ namespace tno::conv2d::thin {
 // A place is a pixel of a padded strip of the wide image. The output at a place needs the products
 // of that place and of the `reach` after it.
 struct ContractPlan {
+  using Place = Odometer<3>::Reading;
+
   static constexpr int kMostWarps = 16;
   static constexpr int kWarpPlaces = 16;  // What one warp multiplies in one round.
   static constexpr int kGroupTerms = 16;
+  static constexpr int kMostTermGroups = ceil_div(kMostDepth, kGroupTerms);
   static constexpr int kLineBytes = 128;
   static constexpr int kPixelPitch = kLineBytes + kVectorBytes;
   static constexpr int kStages = 3;
@@ -29,19 +32,14 @@ struct ContractPlan {
   int reach;
   int64_t total, share;  // Places in all, and for each block.
 
-  int warps, round_places, ring_places;
+  int warps, round_places;
   int term_groups;
-  int lines, resident_lines;  // Of channels: in all, and whose weights fit in shared memory.
-  int filter_pitch;
+  Divisor term_quads;
+  int lines, resident_lines;    // Of channels: in all, and whose weights fit in shared memory.
+  int ring_places, ring_pitch;  // The pitch counts floats.
 
-  TNO_HOST_DEVICE int filter_start() const { return warps * kWarpStreamBytes; }
-  TNO_HOST_DEVICE int ring_start() const {
-    return filter_start() + term_groups * kGroupTerms * filter_pitch;
-  }
-  int shared_bytes() const {
-    return ring_start() + term_groups * kGroupTerms * ring_places * int{sizeof(float)};
-  }
-  int blocks() const { return static_cast<int>(ceil_div(total, share)); }
+  // In bytes. The warps' pixel streams come first.
+  int filter_pitch, filter_start, bias_start, ring_start, shared_bytes;
 };
 
 // Completes a plan for a given number of warps, and strips no wider than `widest`.
@@ -50,8 +48,9 @@ inline ContractPlan with_layout(ContractPlan plan, const Pass& pass, const GpuIn
   const int overlap = pass.fusion.upsample ? 2 : pass.kernel - 1;
   const int strips = ceil_div(plan.width, widest);
   plan.strip_width = ceil_div(plan.width, strips);
-  plan.places = {{plan.strip_width + overlap, plan.height + overlap, strips}, {}};
-  plan.reach = overlap * (plan.places.radix[0] + 1);
+  plan.places = {
+      {Divisor(plan.strip_width + overlap), Divisor(plan.height + overlap), Divisor(strips)}, {}};
+  plan.reach = overlap * (plan.strip_width + overlap + 1);
   plan.total = plan.places.places_per_image() * pass.wide.size.n;
 
   // Blocks that meet at the end of a strip share only padding, which is worth a few idle ones.
@@ -64,8 +63,13 @@ inline ContractPlan with_layout(ContractPlan plan, const Pass& pass, const GpuIn
   plan.warps = warps;
   plan.round_places = warps * ContractPlan::kWarpPlaces;
   plan.places.step = plan.places.at(plan.round_places);
-  // An odd multiple of 8 keeps neighbouring terms in different banks.
-  plan.ring_places = round_up(plan.round_places + plan.reach - 8, 16) + 8;
+  plan.ring_places = plan.round_places + plan.reach;
+
+  plan.filter_start = warps * ContractPlan::kWarpStreamBytes;
+  plan.bias_start =
+      plan.filter_start + plan.term_groups * ContractPlan::kGroupTerms * plan.filter_pitch;
+  plan.ring_start = plan.bias_start + kVectorBytes;
+  plan.shared_bytes = plan.ring_start + plan.ring_places * plan.ring_pitch * int{sizeof(float)};
   return plan;
 }
 
@@ -80,6 +84,9 @@ inline ContractPlan plan_contract(const Pass& pass, const GpuInfo& gpu) {
   plan.pad_left = upsample ? 1 : pass.pad_left;
 
   plan.term_groups = ceil_div(pass.depth(), Plan::kGroupTerms);
+  plan.term_quads = Divisor(plan.term_groups * Plan::kGroupTerms / 4);
+  // Odd, so that the gather has no bank conflicts; 5 leaves the fewest where products are stored.
+  plan.ring_pitch = plan.term_groups * Plan::kGroupTerms + 5;
   plan.lines = static_cast<int>(ceil_div(pass.wide.size.c * size_of(pass.dtype), Plan::kLineBytes));
   const int filter_room = gpu.shared_bytes_per_block * 3 / 8;
   const int line_bytes = plan.term_groups * Plan::kGroupTerms * Plan::kLineBytes;
@@ -91,7 +98,7 @@ inline ContractPlan plan_contract(const Pass& pass, const GpuInfo& gpu) {
   // while that saves more at their sides than it costs where blocks meet.
   constexpr int kNarrowStrip = 16;
   constexpr int kWideStrip = 256;
-  const auto fits = [&](const Plan& p) { return p.shared_bytes() <= gpu.shared_bytes_per_block; };
+  const auto fits = [&](const Plan& p) { return p.shared_bytes <= gpu.shared_bytes_per_block; };
   Plan best = with_layout(plan, pass, gpu, Plan::kMostWarps, kNarrowStrip);
   while (!fits(best) && best.warps > 2) {
     best = with_layout(plan, pass, gpu, best.warps - 2, kNarrowStrip);

@@ -17,9 +17,8 @@ constexpr int kTileRows = 2 * kTileWarps;
 constexpr int kSliceChannels = 64;
 constexpr int kOctets = kSliceChannels / 8;  // One product makes 8 channels.
 constexpr int kHalfChannels = kSliceChannels / 2;
-constexpr int kHalfValues = kHalfChannels / 4;  // A lane's share of them.
 constexpr int kStepTerms = 16;
-constexpr int kMostSteps = 7;
+constexpr int kMostSteps = ceil_div(kMostDepth, kStepTerms);
 
 // A warp reads runs of up to 17 cells from two rows, which this pitch puts 17 banks apart.
 template <class T, Mode M>
@@ -29,7 +28,7 @@ struct Job {
   Pass pass;
   uint8_t* positions;
   TileOdometer tiles;
-  int slices;
+  Divisor slices;
   int steps;
 };
 
@@ -40,8 +39,6 @@ struct Filter {
   Run<int, 4> locations[kMostSteps][4];
   float bias[kSliceChannels];
 };
-
-#if TNO_AMPERE_PASS
 
 // The channel in the slice of a member's value number `value`; an octet gives it two values.
 template <class T>
@@ -61,8 +58,7 @@ __device__ __forceinline__ int place_of(unsigned channel) {
 }
 
 template <class T>
-__device__ __forceinline__ void stage_filter(const Job& job, int64_t first_channel,
-                                             Filter<T>& filter) {
+__device__ __forceinline__ void stage_filter(const Job& job, int first_channel, Filter<T>& filter) {
   const Seat seat = my_seat();
 #pragma unroll 1
   for (unsigned group = seat.warp; group < 4U * job.steps; group += kTileWarps) {
@@ -89,19 +85,20 @@ class RowPair {
   static constexpr int kPixelSpacing = kPooled ? 1 : kTileColumns / 2;
   static constexpr int kOutputs = kPooled ? 1 : 4;
   static constexpr int kSize = Vector<T>::kSize;
+  static constexpr int kHalfValues = kHalfChannels / 4;  // A lane's share of half a slice.
 
  public:
   __device__ __forceinline__ RowPair(const Job& job, const Filter<T>& filter, const Tile& tile,
-                                     int64_t first_channel)
+                                     int first_channel)
       : job_(job), filter_(filter), seat_(my_seat()) {
     constexpr int kWindow = kPooled ? 2 : 1;
     const Dims4& size = job.pass.wide.size;
     const int y = (tile.digit[1] * kTileRows + 2 * seat_.warp) / kWindow;
     const int x = tile.digit[0] * kTileColumns / kWindow + seat_.quad;
-    origin_ = ((tile.image * size.h + y) * size.w + x) * size.c + first_channel;
+    origin_ = pixel_offset(size, tile.image, y, x) + first_channel;
     rows_left_ = static_cast<int>(size.h) - y;
     columns_left_ = static_cast<int>(size.w) - x;
-    channels_left_ = static_cast<int>(size.c - first_channel);
+    channels_left_ = static_cast<int>(size.c) - first_channel;
   }
 
   __device__ __forceinline__ void run(const ExpandHalo<T, M>& halo) {
@@ -195,9 +192,9 @@ class RowPair {
         words.values[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
       }
     }
-    T* target = static_cast<T*>(wide.data) + origin_ + (row * wide.size.w + column) * wide.size.c;
+    T* target = static_cast<T*>(wide.data) + origin_ + pixel_offset(wide.size, 0, row, column);
     if (row < rows_left_ && column < columns_left_ && channel < channels_left_) {
-      *reinterpret_cast<Run<uint32_t, 4>*>(target + channel) = words;
+      store_vector(target + channel, words);
     }
   }
 
@@ -224,17 +221,14 @@ class RowPair {
   float sums_[2][kOctets][4] = {};
 };
 
-#endif
-
 template <class T, Mode M>
-__global__ void __launch_bounds__(kTileThreads, kTileBlocksPerMultiprocessor)
-    thin_expand_kernel(const __grid_constant__ Job job) {
-#if TNO_AMPERE_PASS
+__device__ __forceinline__ void expand_tiles(const Job& job) {
   auto& filter = *reinterpret_cast<Filter<T>*>(dynamic_shared_memory());
   ExpandHalo<T, M> halo(job.pass, dynamic_shared_memory() + sizeof filter, 0.0F);
-  const int64_t first_channel = int64_t{blockIdx.x % job.slices} * kSliceChannels;
+  const auto [walker, slice] = job.slices.divide(blockIdx.x);
+  const int first_channel = slice * kSliceChannels;
   const int64_t images = job.pass.wide.size.n;
-  Tile tile = job.tiles.at(blockIdx.x / job.slices);
+  Tile tile = job.tiles.at(static_cast<uint32_t>(walker));
   const int term = static_cast<int>(threadIdx.x);
   if (term < job.steps * kStepTerms) {
     filter.locations[term / kStepTerms][term % 4].values[term / 4 % 4] = halo.locate(term);
@@ -253,20 +247,24 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerMultiprocessor)
     rows.run(halo);
     __syncthreads();
   }
-#endif
+}
+
+template <class T, Mode M>
+__global__ void __launch_bounds__(kTileThreads, kTileBlocksPerMultiprocessor)
+    thin_expand_kernel(const __grid_constant__ Job job) {
+  if constexpr (kAmperePass) expand_tiles<T, M>(job);
 }
 
 template <class T, Mode M>
 void launch_expand(const Pass& pass, uint8_t* positions, const Context& context) {
   Job job{pass, positions, tiles_of(pass, kTileRows),
-          static_cast<int>(ceil_div(pass.wide.size.c, kSliceChannels)),
-          ceil_div(pass.depth(), kStepTerms)};
+          Divisor(ceil_div(pass.wide.size.c, kSliceChannels)), ceil_div(pass.depth(), kStepTerms)};
   const int64_t tiles = job.tiles.places_per_image() * pass.wide.size.n;
-  const int64_t walkers = walkers_per_wave(job.slices, tiles, context.gpu);
+  const int64_t walkers = walkers_per_wave(job.slices.value(), tiles, context.gpu);
   job.tiles.step = job.tiles.at(walkers);
   const int shared_bytes = int{sizeof(Filter<T>)} + ExpandHalo<T, M>::bytes(pass);
   launch<thin_expand_kernel<T, M>>(
-      context, {dim3(walkers * job.slices), dim3(kTileThreads), shared_bytes}, job);
+      context, {dim3(walkers * job.slices.value()), dim3(kTileThreads), shared_bytes}, job);
 }
 
 }  // namespace

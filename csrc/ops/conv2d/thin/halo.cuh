@@ -8,7 +8,6 @@
 #include "ops/conv2d/thin/odometer.h"
 #include "ops/conv2d/thin/operand.cuh"
 #include "ops/conv2d/thin/pass.h"
-#include "ops/conv2d/thin/thin.h"
 
 namespace tno::conv2d::thin {
 
@@ -23,8 +22,8 @@ using Tile = TileOdometer::Reading;
 
 inline TileOdometer tiles_of(const Pass& pass, int tile_rows) {
   const int window = pass.fusion.pool ? 2 : 1;
-  return {{static_cast<int>(ceil_div(pass.wide.size.w * window, kTileColumns)),
-           static_cast<int>(ceil_div(pass.wide.size.h * window, tile_rows))},
+  return {{Divisor(ceil_div(pass.wide.size.w * window, kTileColumns)),
+           Divisor(ceil_div(pass.wide.size.h * window, tile_rows))},
           {}};
 }
 
@@ -123,12 +122,7 @@ class Halo {
 
   template <class Body>
   __device__ __forceinline__ void for_each_channel(const Body& body) const {
-    if (row_ >= kSweepRows) return;
-#pragma unroll
-    for (int channel = 0; channel < kMostThinChannels; ++channel) {
-      if (channel >= static_cast<int>(pass_.thin.size.c)) break;
-      body(channel);
-    }
+    if (row_ < kSweepRows) for_each_thin_channel(pass_, body);
   }
 
   template <class Body>

@@ -10,14 +10,14 @@
 #include "ops/conv2d/thin/pass.h"
 #include "ptx/mma_sync.cuh"
 
+namespace tno::conv2d::thin {
+
 // True in the passes that must see the kernels' bodies: sm_80's and later, and the host's.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
-#define TNO_AMPERE_PASS 1
+constexpr bool kAmperePass = true;
 #else
-#define TNO_AMPERE_PASS 0
+constexpr bool kAmperePass = false;
 #endif
-
-namespace tno::conv2d::thin {
 
 constexpr int kLanes = 32;
 constexpr unsigned kAllLanes = 0xffffffffU;
@@ -50,6 +50,12 @@ template <class T, int N>
 struct alignas(N * sizeof(T)) Run {
   T values[N];
 };
+
+// Left to itself, the compiler sometimes splits a store of 16 bytes into four.
+template <class Value>
+__device__ __forceinline__ void store_vector(void* global, const Value& value) {
+  __stcg(static_cast<uint4*>(global), bits_as<uint4>(value));
+}
 
 // A member's four of the 16 terms of a sum. Their order is free, as long as A and B agree.
 template <class T>
@@ -124,6 +130,16 @@ __device__ __forceinline__ float load_bias(const View4& bias, int64_t channel) {
   return static_cast<float>(static_cast<T>(load_any(bias, channel * bias.stride.c)));
 }
 
+// Unrolled, so that `channel` can index registers.
+template <class Body>
+__device__ __forceinline__ void for_each_thin_channel(const Pass& pass, const Body& body) {
+#pragma unroll
+  for (int channel = 0; channel < kMostThinChannels; ++channel) {
+    if (channel >= static_cast<int>(pass.thin.size.c)) break;
+    body(channel);
+  }
+}
+
 // The terms of a patch are numbered by thin channel, then tap row, then tap column.
 struct Term {
   int channel, row, column;
@@ -136,6 +152,11 @@ struct Term {
     row = line - channel * kernel;
     column = index - line * kernel;
   }
+
+  __device__ __forceinline__ int64_t offset_in(const View4& filter, uint32_t wide_channel) const {
+    return filter.offset(wide_channel, static_cast<uint32_t>(channel), static_cast<uint32_t>(row),
+                         static_cast<uint32_t>(column));
+  }
 };
 
 // One term's weights for N wide channels, 8 apart. With a channel to each quad and a term to each
@@ -145,11 +166,11 @@ class Weights {
  public:
   static constexpr int kSpacing = 8;
 
-  __device__ __forceinline__ void start(const Pass& pass, int64_t channel, int index) {
+  __device__ __forceinline__ void start(const Pass& pass, int channel, int index) {
     const View4& filter = pass.filter;
     const Term term(index, pass.kernel);
-    const int64_t first = filter.offset(channel, term.channel, term.row, term.column);
-    const int left = index < pass.depth() ? static_cast<int>(filter.size.n - channel) : 0;
+    const int64_t first = term.offset_in(filter, channel);
+    const int left = index < pass.depth() ? static_cast<int>(filter.size.n) - channel : 0;
     with_raw_data(filter, [&](const auto* data) {
       fetch_.start(data + first, kSpacing * filter.stride.n,
                    [&](int i) { return i * kSpacing < left; });

@@ -31,7 +31,7 @@ class WideTile {
 
   // Starts this thread's copies. What lies outside the tensor becomes zero.
   __device__ __forceinline__ void request(const Pass& pass, const SavedOutput& saved,
-                                          const Tile& tile, int64_t first_channel) {
+                                          const Tile& tile, int first_channel) {
     constexpr int kSize = Vector<T>::kSize;
     constexpr int kSweepRows = kTileThreads / kLineVectors / kStoredColumns;
     const auto vector = static_cast<int>(threadIdx.x % kLineVectors);
@@ -40,11 +40,11 @@ class WideTile {
     const Dims4& size = pass.wide.size;
     const int x = tile.digit[0] * kStoredColumns + column;
     const int y = tile.digit[1] * kStoredRows + row;
-    const int64_t channel = first_channel + vector * kSize;
+    const int channel = first_channel + vector * kSize;
     const int rows_left =
-        is_below(x, size.w) && channel < size.c ? static_cast<int>(size.h) - y : 0;
+        is_below(x, size.w) && is_below(channel, size.c) ? static_cast<int>(size.h) - y : 0;
     const bool activated = pass.fusion.activation.kind != ActivationKind::kIdentity;
-    int64_t at = ((tile.image * size.h + y) * size.w + x) * size.c + channel;
+    int64_t at = pixel_offset(size, tile.image, y, x) + channel;
 #pragma unroll
     for (int down = 0; down < kStoredRows; down += kSweepRows) {
       unsigned char* record = records_[row + down][column];
@@ -57,7 +57,7 @@ class WideTile {
       if constexpr (kPooled) {
         copy_async<kSize>(record + 2 * kLineBytes + vector * kSize, saved.positions + at, inside);
       }
-      at += kSweepRows * size.w * size.c;
+      at += pixel_offset(size, 0, kSweepRows, 0);
     }
   }
 
