@@ -1,0 +1,236 @@
+// mse_loss. The public op settles shapes and dtypes; the two behind it take operands of one shape.
+#include <ATen/ExpandUtils.h>
+
+#include <vector>
+
+#include "binding/map.h"
+#include "binding/op.h"
+#include "ops/mse_loss/formula.h"
+
+namespace tno::mse {
+namespace {
+
+using std::string_view;
+
+constexpr const char* kOp = "mse_loss";
+constexpr auto kCpuTypes = [](DType dtype, const auto& body) { with_cpu_dtype(dtype, body); };
+
+bool is_reduced(string_view reduction) {
+  TNO_EXPECT(reduction == "mean" || reduction == "sum" || reduction == "none", kOp,
+             "reduction to be 'mean', 'sum' or 'none', got '", reduction, "'");
+  return reduction != "none";
+}
+
+// Whether the kernels read these operands as they are, for a loss of this dtype.
+bool reads_directly(const Tensor& input, const Tensor& target, at::ScalarType dtype, bool reduced) {
+  const at::ScalarType a = input.scalar_type(), b = target.scalar_type();
+  if (a == dtype && b == dtype) return true;
+  return reduced && dtype == at::kFloat && a != at::kDouble && b != at::kDouble &&
+         (a == b || a == at::kFloat || b == at::kFloat);
+}
+
+void check_operands(const Call& call, const Tensor& input, const Tensor& target,
+                    at::ScalarType dtype, bool reduced) {
+  call.check_device("target", target);
+  check_floating(kOp, "target", target);
+  TNO_EXPECT(target.sym_sizes() == input.sym_sizes(), kOp, "target to have shape ",
+             input.sym_sizes(), ", got ", target.sym_sizes());
+  TNO_EXPECT(reads_directly(input, target, dtype, reduced), kOp, "operands that give a loss of ",
+             dtype_name(dtype), ", got ", dtype_name(input.scalar_type()), " and ",
+             dtype_name(target.scalar_type()));
+}
+
+// The operand whose order in memory is followed: the input, unless it is a broadcast.
+const Tensor& leader(const Tensor& input, const Tensor& target) {
+  for (int64_t dim = 0; dim < input.dim(); ++dim) {
+    if (input.sym_stride(dim) == 0 && input.sym_size(dim) > 1) return target;
+  }
+  return input;
+}
+
+// Meta tensors run nothing, and get an empty description.
+Reduction describe(const Tensor& first, const Tensor& input, const Tensor& target,
+                   string_view reduction, const Tensor& scalar) {
+  if (input.is_meta()) return {};
+  return {map_of(kOp, {first, input, target}),
+          dtype_of(input.scalar_type()),
+          dtype_of(target.scalar_type()),
+          reduction == "mean" ? static_cast<double>(input.numel()) : 1,
+          scalar.data_ptr(),
+          scalar.element_size() == 2};
+}
+
+const char* why_not_tuned(const Reduction& reduction) {
+  if (is_flat(reduction.map) || has_short_offsets(reduction.map)) return nullptr;
+  return "operands that span 2^31 elements must be dense, aligned and in one layout";
+}
+
+void cpu_loss(const Reduction& reduction) {
+  const int64_t length = run_length(reduction.map.count);
+  const int64_t runs = ceil_div(reduction.map.count, length);
+  std::vector<double> sums(runs);
+  with_pair(reduction, kCpuTypes, [&]<class A, class B>(A, B) {
+    cpu_for_each(runs, SumRun<A, B>{reduction, length, sums.data()}, length);
+    FinishLoss<A>{reduction, runs, sums.data()}(0);
+  });
+}
+
+void cpu_loss_backward(const Reduction& reduction) {
+  with_pair(reduction, kCpuTypes, [&]<class A, class B>(A, B) {
+    cpu_for_ranges(reduction.map.count, 1, [&](int64_t begin, int64_t end) {
+      LossGradient<A, B>{reduction, reduction.gradient()}(begin, end);
+    });
+  });
+}
+
+// Kernels
+
+Tensor forward_kernel(const Tensor& input, const Tensor& target, string_view reduction,
+                      at::ScalarType dtype, string_view backend) {
+  const Call call(kOp, backend, input);
+  const bool reduced = is_reduced(reduction);
+  check_operands(call, input, target, dtype, reduced);
+  if (!reduced) {
+    Tensor errors = allocate_like(leader(input, target));
+    const auto map = [&] { return map_of(kOp, {errors, input, target}); };
+    call.run([&] { cpu_map<2>(map(), SquaredError{}); },
+             [&](const Context& context) { naive_errors(map(), context); },
+             [&](const Context& context) { tuned_errors(map(), context); });
+    return errors;
+  }
+  Tensor loss = allocate(input, {}, at::MemoryFormat::Contiguous, dtype);
+  const Reduction job = describe(leader(input, target), input, target, reduction, loss);
+  call.run([&] { cpu_loss(job); }, [&](const Context& context) { naive_loss(job, context); },
+           [&](const Context& context) { tuned_loss(job, context); }, why_not_tuned(job));
+  return loss;
+}
+
+// The input's gradient, in the input's dtype and layout.
+Tensor backward_kernel(const Tensor& grad_output, const Tensor& input, const Tensor& target,
+                       string_view reduction, string_view backend) {
+  const Call call(kOp, backend, input);
+  const bool reduced = is_reduced(reduction);
+  check_operands(call, input, target, grad_output.scalar_type(), reduced);
+  call.check_device("grad_output", grad_output);
+  const c10::SymIntArrayRef sizes = reduced ? c10::SymIntArrayRef() : input.sym_sizes();
+  TNO_EXPECT(grad_output.sym_sizes() == sizes, kOp, "grad_output to have shape ", sizes, ", got ",
+             grad_output.sym_sizes());
+  Tensor grad_input = allocate_like(input);
+  if (!reduced) {
+    const auto map = [&] { return map_of(kOp, {grad_input, input, target, grad_output}); };
+    call.run([&] { cpu_map<3>(map(), ErrorGradient{2}); },
+             [&](const Context& context) { naive_errors_backward(map(), context); },
+             [&](const Context& context) { tuned_errors_backward(map(), context); });
+    return grad_input;
+  }
+  const Reduction job = describe(grad_input, input, target, reduction, grad_output);
+  call.run([&] { cpu_loss_backward(job); },
+           [&](const Context& context) { naive_loss_backward(job, context); },
+           [&](const Context& context) { tuned_loss_backward(job, context); }, why_not_tuned(job));
+  return grad_input;
+}
+
+// Autograd
+
+struct Loss : torch::autograd::Function<Loss> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& input, const Tensor& target,
+                        string_view reduction, at::ScalarType dtype, string_view backend) {
+    ctx->save_for_backward({input, target});
+    ctx->saved_data["reduction"] = reduction;
+    ctx->saved_data["backend"] = backend;
+    return call_below_autograd<forward_kernel>(input, target, reduction, dtype, backend);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const variable_list operands = ctx->get_saved_variables();
+    variable_list results(5);
+    for (size_t k = 0; k < 2; ++k) {
+      if (!ctx->needs_input_grad(k)) continue;
+      results[k] = call<backward_kernel>(grads[0], operands[k], operands[1 - k],
+                                         ctx->saved_data["reduction"].toStringView(),
+                                         ctx->saved_data["backend"].toStringView());
+    }
+    return results;
+  }
+};
+
+struct LossBackward : torch::autograd::Function<LossBackward> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& grad_output, const Tensor& input,
+                        const Tensor& target, string_view reduction, string_view backend) {
+    ctx->save_for_backward({grad_output, input, target});
+    ctx->saved_data["reduction"] = reduction;
+    return call_below_autograd<backward_kernel>(grad_output, input, target, reduction, backend);
+  }
+
+  // The result was scale * (input - target) * grad_output.
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const variable_list saved = ctx->get_saved_variables();
+    const Tensor &grad_output = saved[0], &input = saved[1], &target = saved[2];
+    const string_view reduction = ctx->saved_data["reduction"].toStringView();
+    const at::ScalarType wide = c10::promoteTypes(grad_output.scalar_type(), at::kFloat);
+    Tensor scaled = grads[0].to(wide).mul(2);
+    if (reduction == "mean") scaled = scaled.div(input.sym_numel());
+    variable_list results(5);
+    if (ctx->needs_input_grad(0)) {
+      results[0] = scaled.mul(input.to(wide).sub(target));
+      if (reduction != "none") results[0] = results[0].sum();
+    }
+    if (ctx->needs_input_grad(1)) results[1] = scaled.mul(grad_output);
+    if (ctx->needs_input_grad(2)) results[2] = scaled.mul(grad_output).neg();
+    return results;
+  }
+};
+
+// The public op
+
+void broadcast(Tensor& input, Tensor& target) {
+  const c10::SymIntArrayRef a = input.sym_sizes(), b = target.sym_sizes();
+  if (a == b) return;
+  for (auto i = a.rbegin(), j = b.rbegin(); i != a.rend() && j != b.rend(); ++i, ++j) {
+    TNO_EXPECT(*i == *j || *i == 1 || *j == 1, kOp, "target to broadcast with input's shape ", a,
+               ", got ", b);
+  }
+  const c10::SymDimVector sizes = at::infer_size_symdimvector(a, b);
+  input = input.expand_symint(sizes);
+  target = target.expand_symint(sizes);
+}
+
+// torch's autocast runs this op in float32.
+at::ScalarType dtype_under_autocast(const Tensor& tensor) {
+  return autocast_dtype(tensor) ? at::kFloat : tensor.scalar_type();
+}
+
+at::ScalarType loss_dtype(const Tensor& input, const Tensor& target) {
+  return c10::promoteTypes(dtype_under_autocast(input), dtype_under_autocast(target));
+}
+
+Tensor mse_loss(const Tensor& input, const Tensor& target, string_view reduction,
+                string_view backend) {
+  check_floating(kOp, "input", input);
+  check_floating(kOp, "target", target);
+  const at::ScalarType dtype = loss_dtype(input, target);
+  const bool as_they_are = reads_directly(input, target, dtype, is_reduced(reduction));
+  Tensor a = as_they_are ? input : input.to(dtype);
+  Tensor b = as_they_are ? target : target.to(dtype);
+  broadcast(a, b);
+  return call<forward_kernel>(a, b, reduction, dtype, backend);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(naive_ops, library) {
+  define<forward_kernel, Loss>(
+      library,
+      "_mse_loss(Tensor input, Tensor target, str reduction, ScalarType dtype, str backend)"
+      " -> Tensor");
+  define<backward_kernel, LossBackward>(
+      library,
+      "_mse_loss_backward(Tensor grad_output, Tensor input, Tensor target, str reduction,"
+      " str backend) -> Tensor");
+  define_composite<mse_loss>(
+      library,
+      "mse_loss(Tensor input, Tensor target, str reduction='mean', *, str backend='auto')"
+      " -> Tensor");
+}
+
+}  // namespace tno::mse
