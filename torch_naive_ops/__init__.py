@@ -1,6 +1,6 @@
 """Naive and tuned CUDA kernels for PyTorch, each a real autograd op."""
 
-from . import nn
+from . import nn, optim
 from .functional import (
     conv2d,
     conv_block,
@@ -20,6 +20,7 @@ __all__ = [
     "max_pool2d",
     "mse_loss",
     "nn",
+    "optim",
     "relu",
     "sigmoid",
     "tanh",
