@@ -4,7 +4,7 @@ BUILD ?= $(ROOT)/build/emulator
 CUDA_HOME ?= /usr/local/cuda
 CUDA_INCLUDE ?= $(CUDA_HOME)/include
 
-KERNELS ?= $(wildcard $(ROOT)/csrc/core/*.cu) \
+KERNELS ?= $(wildcard $(ROOT)/csrc/core/copy.cu $(ROOT)/csrc/core/tensor_map.cu) \
            $(filter-out %/naive.cu,$(shell find $(ROOT)/csrc/ops/conv2d -name '*.cu'))
 
 # include/ comes first, so that its ptx/ hides the real one. Fortified longjmp refuses to switch

@@ -1,0 +1,84 @@
+"""The tensor-core convolutions, compiled for the CPU against the emulator in tests/emulator."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.utils.cpp_extension import CUDA_HOME
+
+EMULATOR = Path(__file__).parent / "emulator"
+BUILD = Path(__file__).parents[1] / "build" / "emulator"
+CASES = [
+    line
+    for line in (EMULATOR / "cases.txt").read_text().splitlines()
+    if line and not line.startswith("#")
+]
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux"),
+    pytest.mark.skipif(
+        CUDA_HOME is None or not Path(CUDA_HOME, "include", "cuda_fp16.h").exists(),
+        reason="the emulator needs the CUDA Toolkit's headers",
+    ),
+]
+
+
+def run(*command, timeout=300):
+    return subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=timeout
+    )
+
+
+def build(program):
+    jobs = os.environ.get("MAX_JOBS", os.cpu_count())
+    made = run("make", "-sC", EMULATOR, f"-j{jobs}", f"CUDA_HOME={CUDA_HOME}", program, timeout=900)
+    assert made.returncode == 0, made.stdout
+    return BUILD / program
+
+
+@pytest.fixture(scope="module")
+def conv_cases():
+    return build("conv_cases")
+
+
+@pytest.fixture(scope="module")
+def self_test():
+    return build("self_test")
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_convolution_equals_the_reference(conv_cases, case):
+    result = run(conv_cases, case)
+    assert result.returncode == 0, result.stdout
+
+
+def test_emulator_runs_a_right_kernel(self_test):
+    result = run(self_test)
+    assert (result.returncode, result.stdout) == (0, "right\n")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "symptom"),
+    [
+        ("no_await", "before await_previous_kernel()"),
+        ("too_much_shared", "cannot launch"),
+        ("shared_overrun", "illegal access"),
+        ("misaligned_box", "multiple of 16 bytes"),
+        ("wrong_byte_count", "threads 0 to 127 wait on the mbarrier"),
+        ("wrong_parity", "loads in flight"),
+        ("wrong_swizzle", "wrong product"),
+        ("operand_overwritten", "wrong product"),
+        ("no_wgmma_wait", "without waiting for a wgmma"),
+        ("no_proxy_fence", "wrong product"),
+        ("no_named_barrier", "wrong product"),
+        ("no_store_wait", "stores to read shared memory"),
+        ("no_copy_wait", "wrong product"),
+        ("no_syncthreads", "wrong product"),
+    ],
+)
+def test_emulator_catches_a_mistake(self_test, mistake, symptom):
+    result = run(self_test, mistake)
+    assert result.returncode == 1
+    assert symptom in result.stdout
