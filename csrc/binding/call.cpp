@@ -20,8 +20,7 @@ std::string dtype_name(at::ScalarType dtype) {
   return c10::str("torch.", c10::getDtypeNames(dtype).first);
 }
 
-void check_floating(const char* op, const char* argument, const at::Tensor& tensor) {
-  const at::ScalarType dtype = tensor.scalar_type();
+void check_floating(const char* op, const char* argument, at::ScalarType dtype) {
   TNO_EXPECT(
       dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kDouble,
       op, argument, " to have dtype float32, bfloat16, float16 or float64, got ",

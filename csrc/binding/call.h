@@ -22,7 +22,10 @@ Backend parse_backend(const char* op, std::string_view backend);
 // The name that Python users know, such as "torch.float32".
 std::string dtype_name(at::ScalarType dtype);
 
-void check_floating(const char* op, const char* argument, const at::Tensor& tensor);
+void check_floating(const char* op, const char* argument, at::ScalarType dtype);
+inline void check_floating(const char* op, const char* argument, const at::Tensor& tensor) {
+  check_floating(op, argument, tensor.scalar_type());
+}
 // (N, C, H, W), or (C, H, W) unbatched.
 void check_image(const char* op, const char* argument, const at::Tensor& tensor);
 
@@ -34,6 +37,7 @@ class Call {
 
   const char* op() const { return op_; }
   Backend backend() const { return backend_; }
+  c10::Device device() const { return device_; }
 
   void check_device(const char* argument, const at::Tensor& tensor) const;
   void check_device_and_dtype(const char* argument, const at::Tensor& tensor) const;

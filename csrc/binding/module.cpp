@@ -6,6 +6,7 @@
 
 #include "binding/build.h"
 #include "binding/probes.h"
+#include "ops/conv2d/query.h"
 
 #ifdef TNO_CUDA_TARGETS
 #include <cuda_runtime_api.h>
@@ -40,4 +41,5 @@ PYBIND11_MODULE(_C, module) {
              "Returns the kernel families that ran since the log was started, on any thread.");
   module.def("poison_allocations", &tno::set_poisoning, py::arg("enabled"),
              "While enabled, every output and workspace starts as NaN bytes.");
+  tno::conv2d::bind_query(module);
 }

@@ -187,6 +187,12 @@ Tensor apply(const Tensor& input, const Activation& activation, string_view back
   return call<forward_kernel>(input, name_of(activation.kind), activation.negative_slope, backend);
 }
 
+Tensor apply_backward(const Tensor& grad_output, const Tensor& output, const Activation& activation,
+                      string_view backend) {
+  return call<backward_kernel>(grad_output, output, name_of(activation.kind),
+                               activation.negative_slope, backend);
+}
+
 TORCH_LIBRARY_FRAGMENT(naive_ops, library) {
   define<forward_kernel, Activate>(
       library, "_activation(Tensor input, str name, float slope, str backend) -> Tensor");

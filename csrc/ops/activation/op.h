@@ -14,5 +14,8 @@ ActivationKind kind_named(const char* op, std::string_view name);
 const char* name_of(ActivationKind kind);
 
 at::Tensor apply(const at::Tensor& input, const Activation& activation, std::string_view backend);
+// The gradient at the input, from the output. The slope must not be negative.
+at::Tensor apply_backward(const at::Tensor& grad_output, const at::Tensor& output,
+                          const Activation& activation, std::string_view backend);
 
 }  // namespace tno::activation

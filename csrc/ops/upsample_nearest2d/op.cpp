@@ -127,6 +127,11 @@ Tensor apply(const Tensor& input, IntArrayRef scale_factor, string_view backend)
   return call<forward_kernel>(input, scale_factor, backend);
 }
 
+Tensor apply_backward(const Tensor& grad_output, IntArrayRef scale_factor, bool channels_last,
+                      string_view backend) {
+  return call<backward_kernel>(grad_output, scale_factor, channels_last, backend);
+}
+
 TORCH_LIBRARY_FRAGMENT(naive_ops, library) {
   define<forward_kernel, Upsample>(
       library, "_upsample_nearest2d(Tensor input, int[2] scale_factor, str backend) -> Tensor");

@@ -1,0 +1,90 @@
+"""The activations' special values and in-place forms, and the map that they share."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from torch_naive_ops import _extension  # noqa: F401  (loading it registers the ops)
+
+ops = torch.ops.naive_ops
+
+each_backend = pytest.mark.parametrize("backend", ["naive", "auto"])
+each_activation = pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("relu", ()), ("leaky_relu", (0.25,)), ("leaky_relu", (-2,)), ("tanh", ()), ("sigmoid", ())],
+)
+
+
+def output_and_gradient(function, input, upstream):
+    leaf = input.detach().requires_grad_()
+    output = function(leaf)
+    return output, *torch.autograd.grad(output, leaf, upstream)
+
+
+@each_backend
+@each_activation
+@pytest.mark.parametrize("in_place", [False, True])
+def test_special_values_follow_torch(device, backend, name, arguments, in_place):
+    values = torch.tensor([torch.nan, -torch.inf, -1, -0.0, 0, 1, torch.inf], device=device)
+    input = values.repeat(2)
+    upstream = torch.tensor([3, torch.inf], device=device).repeat_interleave(len(values))
+    op = getattr(ops, name + "_" * in_place)
+    torch.testing.assert_close(
+        output_and_gradient(lambda x: op(x.clone(), *arguments, backend=backend), input, upstream),
+        output_and_gradient(lambda x: getattr(F, name)(x, *arguments), input, upstream),
+        equal_nan=True,
+    )
+
+
+VIEWS = {
+    "offset": lambda t: t.flatten()[3:-2],
+    "every other": lambda t: t.flatten()[1::2],
+    "cropped": lambda t: t[1:, 2:, 1:-1],
+    "permuted": lambda t: t.permute(2, 0, 1)[:, :, 1:],
+    "one element": lambda t: t[1, 2, 3],
+    "empty": lambda t: t[:, :0],
+}
+
+
+@each_backend
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_views_are_mapped_and_their_surroundings_kept(device, backend, dtype, view):
+    base = torch.randn(5, 67, 131, device=device).to(dtype)
+    for upstream in (view(torch.randn_like(base)), base[0, 0, 0].expand_as(view(base))):
+        torch.testing.assert_close(
+            output_and_gradient(lambda x: ops.relu(x, backend=backend), view(base), upstream),
+            output_and_gradient(torch.relu, view(base), upstream),
+            rtol=0,
+            atol=0,
+        )
+    expected = base.clone()
+    view(expected).relu_()
+    ops.relu_(view(base), backend=backend)
+    assert torch.equal(base, expected)
+
+
+def test_in_place_is_noticed_by_autograd(device):
+    saved = torch.randn(4, device=device)
+    product = saved * torch.randn(4, device=device, requires_grad=True)
+    assert ops.relu_(saved) is saved
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_a_refused_in_place_call_writes_nothing(device):
+    leaf = torch.full((4,), -1.0, device=device, requires_grad=True)
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        ops.relu_(leaf)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        ops.relu_(leaf.detach().expand(2, 4))
+    assert leaf.eq(-1).all()
+
+
+def test_in_place_compiles(device):
+    compiled = torch.compile(lambda x: ops.relu_(x * 2), backend="aot_eager", fullgraph=True)
+    input, upstream = torch.randn(2, 9, device=device)
+    torch.testing.assert_close(
+        output_and_gradient(compiled, input, upstream),
+        output_and_gradient(lambda x: torch.relu(x * 2), input, upstream),
+    )
