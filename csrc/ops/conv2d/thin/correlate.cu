@@ -2,8 +2,10 @@
 //
 // The bottleneck is reading the wide tensor. It streams through shared memory once, a tile ahead of
 // the tensor cores, while the sums stay in registers. A term of ones at the end of each patch makes
-// a wide bias's gradient one more column. Blocks leave partial sums, which are added in a fixed
-// order.
+// a wide bias's gradient one more column. Blocks leave partial sums, added later in a fixed order.
+//
+// Every wide pixel meets every tap, padding included. So a NaN or infinity on the border of a wide
+// input reaches all taps of its channel's filter gradient, not only those that lie over it.
 #include "core/launch.cuh"
 #include "ops/conv2d/thin/block_sums.cuh"
 

@@ -2,8 +2,7 @@
 //
 // The bottleneck is writing the wide tensor. A whole patch is one short sum on the tensor cores,
 // and the filter's channels are dealt to their columns so that each lane ends up with 16
-// neighbouring bytes of four pixels. Those are pooled, activated and stored straight from its
-// registers.
+// neighbouring bytes of four pixels. It pools, activates and stores them from its registers.
 #include "core/launch.cuh"
 #include "ops/conv2d/thin/halo.cuh"
 
@@ -76,8 +75,7 @@ __device__ __forceinline__ void stage_filter(const Job& job, int first_channel, 
   }
 }
 
-// One warp's two rows of a tile. A lane has two pixels in each: neighbours if they are to be
-// pooled.
+// One warp's two rows of a tile. A lane has two pixels in each, side by side if there is a pool.
 template <class T, Mode M>
 class RowPair {
   static constexpr bool kPooled = M == Mode::kPooled;

@@ -14,8 +14,7 @@ TNO_HOST_DEVICE bool is_below(int coordinate, int64_t size) {
   return static_cast<uint32_t>(coordinate) < static_cast<uint32_t>(size);
 }
 
-// Where a pixel starts in a dense channels-last tensor. The factors are narrowed to save
-// multiplies.
+// Where a pixel starts in a dense channels-last tensor. Narrow factors multiply faster.
 TNO_HOST_DEVICE int64_t pixel_offset(const Dims4& size, int64_t image, uint32_t y, uint32_t x) {
   const int64_t row = image * static_cast<uint32_t>(size.h) + y;
   return (row * static_cast<uint32_t>(size.w) + x) * static_cast<uint32_t>(size.c);

@@ -2,7 +2,8 @@
 // any padding below the kernel size. The layer is thin-input when its input is the narrow side.
 //
 // Wide tensors, values and gradients alike, are dense channels-last, 16-byte aligned and of the
-// problem's dtype. Thin tensors, weights and biases may have any strides and dtype.
+// problem's dtype. Thin tensors, weights and biases may have any strides and dtype. Pool positions
+// are 8-byte aligned. Heights, widths and channel counts are at most 2^30; offsets have 64 bits.
 #pragma once
 
 #include "core/context.h"
