@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 struct CUstream_st;  // Declared here so that a build without CUDA can include this header.
 
@@ -14,6 +15,9 @@ struct GpuInfo {
   int multiprocessors;
   int shared_bytes_per_block;
 };
+
+// Whether what a kernel reads comes from the kernel just before it, or was there already.
+enum class Ready : uint8_t { kAfterPrevious, kAlready };
 
 // Launchers allocate nothing themselves; they borrow from the caller's allocator.
 class Workspace {

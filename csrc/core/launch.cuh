@@ -19,6 +19,11 @@ inline void check_cuda(cudaError_t status, const char* action) {
   throw std::runtime_error(std::string(action) + ": " + cudaGetErrorString(status));
 }
 
+__device__ __forceinline__ void await_data(Ready ready) {
+  if (ready == Ready::kAlready) return work_beside_previous_kernel();
+  await_previous_kernel();
+}
+
 struct LaunchShape {
   dim3 blocks;
   dim3 threads;

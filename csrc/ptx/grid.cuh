@@ -19,6 +19,11 @@ __device__ __forceinline__ void await_previous_kernel() {
 #endif
 }
 
+// For work that needs nothing from the kernel just before, when that kernel awaits before it
+// releases: all earlier work has then finished. To keep the stream's order, some thread of the grid
+// must still await. The GPU needs no instruction for this; the emulator holds kernels to it.
+__device__ __forceinline__ void work_beside_previous_kernel() {}
+
 // Once every block has called this, the next kernel may start and run up to its own await.
 __device__ __forceinline__ void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900

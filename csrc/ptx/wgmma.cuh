@@ -38,6 +38,17 @@ __device__ __forceinline__ void pin_registers(float (&d)[Count]) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+// A whole warpgroup hands registers back to its block, or waits to get more from it.
+template <int Registers>
+__device__ __forceinline__ void lower_register_limit() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+__device__ __forceinline__ void raise_register_limit() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
 // Inline PTX names each register. Six other operands always come first, marked read-write only so
 // that their numbers do not depend on N.
 // clang-format off

@@ -4,7 +4,8 @@ BUILD ?= $(ROOT)/build/emulator
 CUDA_HOME ?= /usr/local/cuda
 CUDA_INCLUDE ?= $(CUDA_HOME)/include
 
-KERNELS ?= $(wildcard $(ROOT)/csrc/core/copy.cu $(ROOT)/csrc/core/tensor_map.cu) \
+KERNELS ?= $(addprefix $(ROOT)/csrc/,core/copy.cu core/tensor_map.cu ops/conv2d/choose.cpp \
+                                     ops/conv2d/wide/tiling.cpp) \
            $(filter-out %/naive.cu,$(shell find $(ROOT)/csrc/ops/conv2d -name '*.cu'))
 
 # include/ comes first, so that its ptx/ hides the real one. Fortified longjmp refuses to switch
@@ -30,6 +31,7 @@ $(BUILD)/%.cpp.o: %.cpp Makefile
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(OPTIMIZE) $(CXXFLAGS) -c $< -o $@
 
+vpath %.cpp $(ROOT)
 vpath %.cu $(ROOT)
 $(BUILD)/%.cu.o: %.cu Makefile
 	@mkdir -p $(@D)

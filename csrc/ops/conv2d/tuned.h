@@ -10,6 +10,9 @@
 
 namespace tno::conv2d {
 
+constexpr int kMaxThinChannels = 4;
+constexpr int kWideMultiple = 8;
+
 // In order: 2x nearest upsample, the convolution, the activation, 2x2 max pool.
 struct Fusion {
   bool upsample = false;

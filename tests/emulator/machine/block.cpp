@@ -55,6 +55,7 @@ struct Block {
   int votes = 0;
   int last_votes = 0;
   bool awaited = false;
+  bool beside_previous = false;
   std::string fault;
 };
 
@@ -223,7 +224,8 @@ std::string where() {
 }
 
 void await_previous_kernel() { block.awaited = true; }
-bool awaited_previous_kernel() { return block.awaited; }
+void work_beside_previous_kernel() { block.beside_previous = true; }
+bool awaited_previous_kernel() { return block.awaited || block.beside_previous; }
 
 void wait_while(const uint32_t& word, uint32_t value,
                 const std::function<std::string()>& describe) {

@@ -28,6 +28,7 @@ int block_size();
 std::string where();
 
 void await_previous_kernel();
+void work_beside_previous_kernel();
 bool awaited_previous_kernel();
 
 // Suspends the thread while `word` equals `value`. `describe` words the wait for a deadlock report.

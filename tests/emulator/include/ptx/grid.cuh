@@ -12,6 +12,7 @@ namespace tno {
 
 using emulator::await_previous_kernel;
 using emulator::shared_address;
+using emulator::work_beside_previous_kernel;
 
 inline void release_next_kernel() {}
 inline unsigned char* dynamic_shared_memory() { return emulator::dynamic_shared(); }

@@ -35,4 +35,10 @@ void wgmma_from_registers(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b, bool 
   emulator::wgmma({emulator::Operand::kTf32, N, false, false, 0, b, accumulate}, d, a);
 }
 
+template <int Registers>
+void lower_register_limit() {}
+
+template <int Registers>
+void raise_register_limit() {}
+
 }  // namespace tno

@@ -1,0 +1,75 @@
+// A ring of shared-memory stages that the copy engine fills and warps drain.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/tma.cuh"
+
+namespace tno {
+
+constexpr int kWarpThreads = 32;
+constexpr int kWarpsPerGroup = 4;
+constexpr int kGroupThreads = kWarpsPerGroup * kWarpThreads;
+
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x) % kWarpThreads; }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+__device__ __forceinline__ int warp_index() {
+  return __shfl_sync(~0U, static_cast<int>(threadIdx.x) / kWarpThreads, 0);
+}
+
+// One role's place in a ring.
+struct RingCursor {
+  int stages;
+  int slot = 0;
+  uint32_t lap = 0;  // Only its parity matters.
+
+  __device__ __forceinline__ void advance() {
+    if (++slot == stages) {
+      slot = 0;
+      lap ^= 1;
+    }
+  }
+
+  __device__ __forceinline__ void skip(int count) {
+    slot += count;
+    lap ^= (slot / stages) & 1;
+    slot %= stages;
+  }
+};
+
+template <int MaxStages>
+class Ring {
+ public:
+  // Called by one whole warp, and followed by a block-wide barrier.
+  __device__ __forceinline__ void init(int reading_warps) {
+    static_assert(MaxStages <= kWarpThreads);
+    if (lane_index() < MaxStages) {
+      full_[lane_index()].init(1);
+      empty_[lane_index()].init(reading_warps);
+    }
+    fence_async_proxy();
+  }
+
+  // Waits until the stage is free, and returns the barrier for loads of `bytes` in all.
+  __device__ __forceinline__ Barrier& begin_fill(const RingCursor& at, uint32_t bytes) {
+    empty_[at.slot].wait(at.lap ^ 1);
+    full_[at.slot].arrive_expecting(bytes);
+    return full_[at.slot];
+  }
+
+  __device__ __forceinline__ void await_filled(const RingCursor& at) {
+    full_[at.slot].wait(at.lap);
+  }
+
+  // Called by each reading warp. A negative slot stands for none.
+  __device__ __forceinline__ void release(int slot) {
+    if (slot >= 0 && lane_index() == 0) empty_[slot].arrive();
+  }
+
+ private:
+  Barrier full_[MaxStages];
+  Barrier empty_[MaxStages];
+};
+
+}  // namespace tno

@@ -1,0 +1,101 @@
+// Bottleneck: memory. Each thread reads one vector of channels, and writes every cell of its window
+// once, zeros included.
+#include "ops/conv2d/expand_gradient.h"
+
+#include "core/element.cuh"
+#include "core/launch.cuh"
+
+namespace tno::conv2d {
+namespace {
+
+constexpr int kThreads = 256;
+
+struct Params {
+  View4 gradient, output, expanded;
+  const uint8_t* positions;
+  Activation activation;
+  // Threads along each axis. An odd last row or column lies in no window, but needs its zeros.
+  uint32_t vectors, columns, rows;
+  int64_t threads;
+};
+
+template <class T, int Count>
+struct alignas(sizeof(T) * Count) Channels {
+  T values[Count];
+};
+
+template <class T, int Count, bool Pool>
+__global__ void __launch_bounds__(kThreads) expand(const __grid_constant__ Params p) {
+  using Values = Channels<T, Count>;
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const auto pixel = static_cast<uint32_t>(index / p.vectors);
+  const auto c = static_cast<uint32_t>(index - int64_t{pixel} * p.vectors) * Count;
+  const uint32_t w = pixel % p.columns;
+  const uint32_t h = pixel / p.columns % p.rows;
+  const uint32_t n = pixel / p.columns / p.rows;
+  await_previous_kernel();
+  release_next_kernel();
+  if (index >= p.threads) return;
+
+  const Dims4& size = p.gradient.size;
+  Values gradient{};
+  Channels<uint8_t, Count> winners{};
+  if (h < size.h && w < size.w) {
+    gradient = reinterpret_cast<const Values&>(p.gradient.at<T>(n, c, h, w));
+    if constexpr (Pool) {
+      const int64_t offset = ((n * size.h + h) * size.w + w) * size.c + c;
+      winners = *reinterpret_cast<const Channels<uint8_t, Count>*>(p.positions + offset);
+    }
+    if (p.activation.kind != ActivationKind::kIdentity) {
+      const Values output = reinterpret_cast<const Values&>(p.output.at<T>(n, c, h, w));
+      with_formula(p.activation, [&](auto formula) {
+#pragma unroll
+        for (int i = 0; i < Count; ++i) {
+          gradient.values[i] = static_cast<T>(formula.gradient(
+              static_cast<float>(gradient.values[i]), static_cast<float>(output.values[i])));
+        }
+      });
+    }
+  }
+
+  constexpr int kSide = Pool ? 2 : 1;
+#pragma unroll
+  for (int cell = 0; cell < kSide * kSide; ++cell) {
+    const int64_t row = int64_t{h} * kSide + cell / kSide;
+    const int64_t column = int64_t{w} * kSide + cell % kSide;
+    if (row >= p.expanded.size.h || column >= p.expanded.size.w) continue;
+    Values share;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      share.values[i] = winners.values[i] == cell ? gradient.values[i] : T{};
+    }
+    reinterpret_cast<Values&>(p.expanded.at<T>(n, c, row, column)) = share;
+  }
+}
+
+template <class T, int Count, bool Pool>
+void launch_expand(Params p, const Context& context) {
+  const Dims4& size = p.expanded.size;
+  p.vectors = size.c / Count;
+  p.columns = ceil_div(size.w, Pool ? 2 : 1);
+  p.rows = ceil_div(size.h, Pool ? 2 : 1);
+  p.threads = size.n * p.rows * p.columns * p.vectors;
+  const auto blocks = static_cast<unsigned>(ceil_div(p.threads, kThreads));
+  launch<expand<T, Count, Pool>>(context, {blocks, kThreads}, p);
+}
+
+}  // namespace
+
+void expand_gradient(const Fusion& fusion, const Backward& tensors, const View4& expanded,
+                     const Context& context) {
+  const Params p{tensors.grad_output, tensors.output, expanded, tensors.positions,
+                 fusion.activation};
+  with_element(expanded.dtype, [&](auto tag) {
+    using T = decltype(tag);
+    if (fusion.pool) return launch_expand<T, Vector<T>::kSize, true>(p, context);
+    if (expanded.size.c % kWideMultiple != 0) return launch_expand<T, 1, false>(p, context);
+    return launch_expand<T, Vector<T>::kSize, false>(p, context);
+  });
+}
+
+}  // namespace tno::conv2d

@@ -1,0 +1,291 @@
+// The wide weight and bias gradients, as partial sums over shares of the pixels.
+//
+// Bottleneck: the result is small and the sum is long, so an ordinary tiling would reread both
+// images for every tap. Here a block keeps all taps of its channels in registers and reads each
+// patch once. A warpgroup owns one column of taps, which is a sideways shift of the input (wgmma's
+// A). The rows of taps are consecutive rows of the gradient, side by side in one wide B.
+//
+// TF32 operands must have the pixels contiguous. So there A comes through registers, and spare
+// warps transpose B in place.
+#include "core/launch.cuh"
+#include "core/tensor_map.h"
+#include "ops/conv2d/wide/gradient_patch.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace tno::conv2d::wide {
+namespace {
+
+struct Params {
+  CUtensorMap input;
+  CUtensorMap gradient[kMaxPlanes];
+  Partials partials;
+  Ready ready;
+};
+
+struct Barriers {
+  Ring<kMaxPatchStages> ring;
+  Barrier transposed[kMaxPatchStages];
+};
+static_assert(sizeof(Barriers) <= kBarrierBytes);
+
+template <class T, int Window, int Width>
+class Correlator {
+ public:
+  static constexpr int kLoaderWarp = Window * kWarpsPerGroup;
+  static constexpr int kThreads = (Window + 1) * kGroupThreads;
+
+  __device__ __forceinline__ explicit Correlator(const Params& p)
+      : p_(p),
+        tiling_(p.partials.tiling),
+        stages_(dynamic_shared_memory()),
+        barriers_(*reinterpret_cast<Barriers*>(stages_ + tiling_.stages * tiling_.stage_bytes)) {
+    const int tile = static_cast<int>(blockIdx.x) % tiling_.tiles;
+    split_ = static_cast<int>(blockIdx.x) / tiling_.tiles;
+    in_block_ = tile % tiling_.in_blocks;
+    out_block_ = tile / tiling_.in_blocks % tiling_.out_blocks;
+    plane_ = tile / tiling_.in_blocks / tiling_.out_blocks;
+    const int share = tiling_.patches / tiling_.splits;
+    const int extra = tiling_.patches % tiling_.splits;
+    first_patch_ = split_ * share + min(split_, extra);
+    end_patch_ = first_patch_ + share + (split_ < extra ? 1 : 0);
+  }
+
+  __device__ __forceinline__ void run() {
+    const int warp = warp_index();
+    const bool sums_bias = p_.partials.bias != nullptr && in_block_ == 0;
+    if (warp == kLoaderWarp) {
+      if (lane_index() < kMaxPatchStages) {
+        barriers_.transposed[lane_index()].init(Partials::kBiasWarps);
+      }
+      barriers_.ring.init(kLoaderWarp + (sums_bias && !kTf32 ? Partials::kBiasWarps : 0));
+    }
+    __syncthreads();
+
+    // The partial sums are written only after data has arrived, so only the loader has to wait.
+    if (warp < kLoaderWarp) {
+      if constexpr (kShortOfRegisters) raise_register_limit<144>();
+      multiply(warp);
+    } else {
+      if constexpr (kShortOfRegisters) lower_register_limit<80>();
+      if (warp == kLoaderWarp) {
+        if (lane_index() == 0) load();
+      } else if (sums_bias || kTf32) {
+        visit_gradient(warp - kLoaderWarp - 1, sums_bias);
+      }
+    }
+  }
+
+ private:
+  using Patch = GradientPatch<T, Width>;
+  static constexpr bool kTf32 = Patch::kTransposed;
+  static constexpr int kN = Window * Width;
+  // With an even share, 128 a thread, there is no room for A beside the sums.
+  static constexpr bool kShortOfRegisters = kTf32 && kN == 192;
+  static constexpr int kInputRowBytes = (kStripWidth + Window - 1) * kSliceBytes;
+
+  __device__ __forceinline__ unsigned char* stage(const RingCursor& at) const {
+    return stages_ + at.slot * tiling_.stage_bytes;
+  }
+
+  __device__ __forceinline__ void load() {
+    const CUtensorMap* gradient = &p_.gradient[plane_];
+    prefetch_tensor_map(&p_.input);
+    prefetch_tensor_map(gradient);
+    await_data(p_.ready);
+    const Stencil& stencil = p_.partials.stencil;
+    constexpr int kBoxChannels = kSliceBytes / sizeof(T);
+    constexpr int kBoxes = kTileChannels / kBoxChannels;
+    RingCursor at{tiling_.stages};
+    for (int patch = first_patch_; patch < end_patch_; ++patch, at.advance()) {
+      const int column = patch % tiling_.strips * kStripWidth;
+      const int row = patch / tiling_.strips % tiling_.bands * tiling_.rows;
+      const int image = patch / tiling_.strips / tiling_.bands;
+      Barrier& filled = barriers_.ring.begin_fill(
+          at, kBoxes * tiling_.input_box_bytes + tiling_.gradient_box_bytes);
+      box_load(stage(at) + tiling_.gradient_offset(), gradient,
+               {out_block_ * Width, column, row + stencil.pad_top[plane_] - (Window - 1), image},
+               filled);
+      for (int box = 0; box < kBoxes; ++box) {
+        box_load(stage(at) + box * tiling_.input_box_stride(), &p_.input,
+                 {in_block_ * kTileChannels + box * kBoxChannels, column - stencil.pad_left[plane_],
+                  row, image},
+                 filled);
+      }
+    }
+    await_previous_kernel();
+    release_next_kernel();
+  }
+
+  __device__ __forceinline__ void visit_gradient(int warp, bool sums_bias) {
+    Patch visitor;
+    RingCursor at{tiling_.stages};
+    for (int patch = first_patch_; patch < end_patch_; ++patch, at.advance()) {
+      const bool top = patch / tiling_.strips % tiling_.bands == 0;
+      barriers_.ring.await_filled(at);
+      visitor.visit(stage(at) + tiling_.gradient_offset(), tiling_.rows + Window - 1,
+                    top ? 0 : Window - 1, warp);
+      if constexpr (kTf32) fence_async_proxy();
+      __syncwarp();
+      if constexpr (kTf32) {
+        if (lane_index() == 0) barriers_.transposed[at.slot].arrive();
+      } else {
+        barriers_.ring.release(at.slot);
+      }
+    }
+    if (!sums_bias) return;
+    const int64_t term =
+        (int64_t{split_} * p_.partials.stencil.planes + plane_) * Partials::kBiasWarps + warp;
+    visitor.store_sums(p_.partials.bias + (term * tiling_.out_blocks + out_block_) * Width);
+  }
+
+  // Both leave their last product running, and release the stage before, `spent`, once they can.
+  __device__ __forceinline__ void multiply_16_bit(float (&sums)[kN / 2], const RingCursor& at,
+                                                  int warp, int spent) {
+    const int shift = warp / kWarpsPerGroup * kSliceBytes;
+    const Descriptor<kSliceBytes> a(stage(at) + shift, kInputRowBytes);
+    const Descriptor<Patch::kSwizzleBytes> b(stage(at) + tiling_.gradient_offset(),
+                                             Patch::kRowBytes, Patch::kRowBytes);
+    barriers_.ring.await_filled(at);
+#pragma unroll 1
+    for (int row = 0; row < tiling_.rows; row += 2) {
+      wgmma_fence();
+      wgmma<T, kN, Major::kMN>(sums, a.at(row * kInputRowBytes), b.at(row * Patch::kRowBytes),
+                               true);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (row == 0) barriers_.ring.release(spent);
+    }
+  }
+
+  // A thread takes two neighbouring channels of two neighbouring pixels, without bank conflicts.
+  __device__ __forceinline__ void multiply_tf32(float (&sums)[kN / 2], uint32_t (&a)[2][4],
+                                                const RingCursor& at, int warp, int spent) {
+    const int channel_bytes = warp % kWarpsPerGroup * 64 + lane_index() / 4 * 8;
+    const unsigned char* box = stage(at) + channel_bytes / kSliceBytes * tiling_.input_box_stride();
+    const int first =
+        (warp / kWarpsPerGroup + lane_index() % 4 * 2) * kSliceBytes + channel_bytes % kSliceBytes;
+    const Descriptor<0> b(stage(at) + tiling_.gradient_offset(), 256, 128);
+    barriers_.ring.await_filled(at);
+    barriers_.transposed[at.slot].wait(at.lap);
+#pragma unroll 1
+    for (int pair = 0; pair < tiling_.rows; pair += 2) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+#pragma unroll
+        for (int pixel = 0; pixel < 2; ++pixel) {
+          const int offset = first + (pair + i) * kInputRowBytes + pixel * kSliceBytes;
+          const uint2 both = *reinterpret_cast<const uint2*>(box + swizzled<kSliceBytes>(offset));
+          a[i][2 * pixel] = both.x;
+          a[i][2 * pixel + 1] = both.y;
+        }
+        wgmma_fence();
+        wgmma_from_registers<kN>(sums, a[i], b.at((pair + i) * Patch::kRowBytes), true);
+        wgmma_commit();
+        wgmma_wait<1>();
+      }
+      if (pair == 0) barriers_.ring.release(spent);
+    }
+  }
+
+  __device__ __forceinline__ void multiply(int warp) {
+    float sums[kN / 2] = {};
+    pin_registers(sums);
+    RingCursor at{tiling_.stages};
+    int spent = -1;
+    [[maybe_unused]] uint32_t a[2][4];  // One is being read while the other is loaded.
+    for (int patch = first_patch_; patch < end_patch_; ++patch, at.advance()) {
+      if constexpr (kTf32) {
+        multiply_tf32(sums, a, at, warp, spent);
+      } else {
+        multiply_16_bit(sums, at, warp, spent);
+      }
+      spent = at.slot;
+    }
+    wgmma_wait<0>();
+    pin_registers(sums);
+
+    // In register order, which coalesces; sum_partials sorts them out.
+    const int64_t group = int64_t{blockIdx.x} * Window + warp / kWarpsPerGroup;
+    float4* const to = reinterpret_cast<float4*>(p_.partials.weights) +
+                       group * (kN / 8) * kGroupThreads + threadIdx.x % kGroupThreads;
+#pragma unroll
+    for (int i = 0; i < kN / 8; ++i) {
+      to[i * kGroupThreads] =
+          make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
+    }
+  }
+
+  const Params& p_;
+  const GradientTiling& tiling_;
+  unsigned char* stages_;
+  Barriers& barriers_;
+  int split_, in_block_, out_block_, plane_;
+  int first_patch_, end_patch_;
+};
+
+template <class T, int Window, int Width>
+__global__ void __launch_bounds__(Correlator<T, Window, Width>::kThreads, 1)
+    correlate_patches(const __grid_constant__ Params p) {
+#if TNO_HOPPER_PASS
+  Correlator<T, Window, Width>(p).run();
+#endif
+}
+
+CUtensorMap map_patches(const View4& image, const Dims4& box, const BoxFormat& format) {
+  return make_tensor_map(image.data, image.dtype,
+                         {{image.size.c, 1, static_cast<int>(box.c)},
+                          {image.size.w, image.stride.w, static_cast<int>(box.w)},
+                          {image.size.h, image.stride.h, static_cast<int>(box.h)},
+                          {image.size.n, image.stride.n, static_cast<int>(box.n)}},
+                         format);
+}
+
+template <class T, int Window, int Width>
+void launch_correlator(Params& p, const View4& input, const View4& gradient,
+                       const Context& context) {
+  const GradientTiling& tiling = p.partials.tiling;
+  const int planes = p.partials.stencil.planes;
+  p.input = map_patches(input, {1, kSliceBytes / sizeof(T), tiling.rows, kStripWidth + Window - 1},
+                        {kSliceBytes});
+  for (int plane = 0; plane < planes; ++plane) {
+    // Not rounded on the way in: the bias gradient sums the exact values.
+    p.gradient[plane] = map_patches(
+        plane_of(gradient, plane, planes), {1, Width, tiling.rows + Window - 1, kStripWidth},
+        {.swizzle_bytes = GradientPatch<T, Width>::kSwizzleBytes, .round_to_tf32 = false});
+  }
+  launch<correlate_patches<T, Window, Width>>(
+      context,
+      {static_cast<unsigned>(tiling.tiles * tiling.splits), Correlator<T, Window, Width>::kThreads,
+       tiling.shared_bytes},
+      p);
+}
+
+}  // namespace
+
+Partials correlate(const View4& input, const View4& gradient, const Stencil& stencil,
+                   bool with_bias, Ready ready, const Context& context) {
+  const GradientTiling tiling =
+      tile_weight_gradient({input.dtype, input.size, plane_of(gradient, 0, stencil.planes).size,
+                            stencil.window, stencil.planes},
+                           context.gpu);
+  const int64_t weight_count =
+      int64_t{tiling.splits} * tiling.tiles * stencil.taps() * kTileChannels * tiling.width;
+  const int64_t bias_count = int64_t{tiling.splits} * stencil.planes * Partials::kBiasWarps *
+                             tiling.out_blocks * tiling.width;
+  auto* const sums =
+      static_cast<float*>(context.workspace->take((weight_count + bias_count) * sizeof(float)));
+
+  Params p{};
+  p.partials = {tiling, stencil, input.dtype == DType::kFloat32, sums,
+                with_bias ? sums + weight_count : nullptr};
+  p.ready = ready;
+  with_element(input.dtype, [&](auto tag) {
+    using T = decltype(tag);
+    if (stencil.window == 2) return launch_correlator<T, 2, 64>(p, input, gradient, context);
+    if (tiling.width == 32) return launch_correlator<T, 3, 32>(p, input, gradient, context);
+    return launch_correlator<T, 3, 64>(p, input, gradient, context);
+  });
+  return p.partials;
+}
+
+}  // namespace tno::conv2d::wide

@@ -1,0 +1,74 @@
+// The order of the wide kernels, chosen so that the small ones hide behind the large ones.
+#include "ops/conv2d/wide/wide.h"
+
+#include "ops/conv2d/wide/kernels.h"
+
+namespace tno::conv2d {
+namespace {
+
+using wide::Direction;
+
+bool needs_packing(const Problem& problem, const View4& weight) {
+  return problem.fusion.upsample || weight.dtype != problem.dtype || !is_channels_last(weight) ||
+         !is_vector_aligned(weight.data) || weight.size.n % wide::TapMatrices::kRowMultiple != 0;
+}
+
+Ready ready_if(bool condition) { return condition ? Ready::kAlready : Ready::kAfterPrevious; }
+
+}  // namespace
+
+void wide_forward(const Problem& problem, const Forward& tensors, const Context& context) {
+  const wide::Stencil stencil = wide::stencil_of(problem);
+  const View4& weight = tensors.weight;
+  const bool pack = needs_packing(problem, weight);
+  const wide::TapMatrices weights =
+      pack ? pack_weights(weight, problem.dtype, stencil, Direction::kForward, context)
+           : wide::TapMatrices{weight.data, weight.stride.n, weight.stride.w};
+  wide::convolve({.input = tensors.input,
+                  .output = tensors.output,
+                  .stencil = stencil,
+                  .direction = Direction::kForward,
+                  .weights = weights,
+                  .bias = tensors.bias,
+                  .activation = problem.fusion.activation,
+                  .pool = problem.fusion.pool,
+                  .positions = tensors.positions,
+                  .input_ready = ready_if(pack),
+                  .weights_ready = Ready::kAfterPrevious},
+                 context);
+}
+
+// Pack, correlate, convolve, sum: none of them needs the kernel just before it.
+void wide_backward(const Problem& problem, const Backward& tensors, const Context& context) {
+  const wide::Stencil stencil = wide::stencil_of(problem);
+  const bool for_input = tensors.grad_input.present();
+  const bool for_parameters = tensors.grad_weight.present() || tensors.grad_bias.present();
+
+  wide::TapMatrices weights{};
+  wide::Partials partials{};
+  if (for_input) {
+    weights = pack_weights(tensors.weight, problem.dtype, stencil, Direction::kBackward, context);
+  }
+  if (for_parameters) {
+    // The bias gradient rides along with the first block of input channels, and needs no other.
+    View4 input = tensors.input;
+    if (!tensors.grad_weight.present()) input.size.c = 1;
+    partials = correlate(input, tensors.grad_output, stencil, tensors.grad_bias.present(),
+                         ready_if(for_input), context);
+  }
+  if (for_input) {
+    wide::convolve({.input = tensors.grad_output,
+                    .output = tensors.grad_input,
+                    .stencil = reversed(stencil),
+                    .direction = Direction::kBackward,
+                    .weights = weights,
+                    .input_ready = Ready::kAlready,
+                    .weights_ready = ready_if(for_parameters)},
+                   context);
+  }
+  if (for_parameters) {
+    sum_partials(partials, tensors.grad_weight, tensors.grad_bias, ready_if(for_input), context);
+  }
+}
+
+}  // namespace tno::conv2d
