@@ -1,6 +1,6 @@
 // Kernels in one stream never overlap, so they can share counters that each leaves at zero. A graph
 // may be replayed on any stream, so each stream of each capture gets counters of its own.
-#include "core/counters.h"
+#include "core/counters.cuh"
 
 #include <map>
 #include <mutex>

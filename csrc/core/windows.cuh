@@ -6,8 +6,8 @@
 // more items a thread loads before it uses any. Coordinates cost three multiplies and shifts.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <type_traits>
 
 #include "core/launch.cuh"
 #include "core/pack.cuh"
@@ -26,22 +26,10 @@ struct Shape {
   static constexpr int kSmall = small_lanes(kChannels, kLanes);
   static constexpr bool kPaired = kSmall < kBig;  // One access holds both columns of its windows.
 
-  // A thread takes enough items to cover 64 bytes of the big image, but at most four.
-  TNO_HOST_DEVICE static constexpr int items_per_thread(int accesses_per_item) {
-    const int items = 64 / (accesses_per_item * kBig * static_cast<int>(sizeof(T)));
-    return items < 4 ? items : 4;
-  }
-  static constexpr int kReduceItems = items_per_thread(kPaired ? 2 : 4);
-  static constexpr int kExpandItems = items_per_thread(2);
+  static constexpr int kAccessBytes = kBig * sizeof(T);
+  // Enough to cover 64 bytes of the big image, but at most four.
+  static constexpr int kReduceItems = std::min(64 / ((kPaired ? 2 : 4) * kAccessBytes), 4);
 };
-
-// Past the end a thread repeats the last item's loads, which keeps branches out from between them.
-template <class S, int kItems>
-__device__ __forceinline__ bool find_item(const Plan& plan, int turn, Place& place) {
-  const uint32_t item = (blockIdx.x * kItems + turn) * kThreads + threadIdx.x;
-  place = plan.locate<S::kChannelsInner>(min(item, plan.items - 1));
-  return item < plan.items;
-}
 
 // The windows of one item, as loaded.
 template <class S>
@@ -57,7 +45,7 @@ class Cells {
       for (int column = 0; column < kColumns; ++column) {
         const T* from = corner + (row * big.stride.y + column * big.stride.x);
         // Narrow accesses share their cache lines with the other column's.
-        if (S::kPaired || sizeof(packs_[0][0]) == kVectorBytes) {
+        if (S::kPaired || S::kAccessBytes == kVectorBytes) {
           packs_[row][column].load_once(from);
         } else {
           packs_[row][column].load(from);
@@ -88,7 +76,10 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const Plan plan) {
   release_next_kernel();
 #pragma unroll
   for (int turn = 0; turn < kItems; ++turn) {
-    live[turn] = find_item<S, kItems>(plan, turn, places[turn]);
+    // Past the end a thread repeats the last item, which keeps branches from between its loads.
+    const uint32_t item = (blockIdx.x * kItems + turn) * kThreads + threadIdx.x;
+    live[turn] = item < plan.items;
+    places[turn] = plan.locate<S::kChannelsInner>(min(item, plan.items - 1));
     (S::kChannelsInner ? places[turn].c : places[turn].x) *= S::kSmall;
     cells[turn].load(plan.big, places[turn]);
   }
@@ -114,61 +105,70 @@ __global__ void __launch_bounds__(kThreads) reduce_kernel(const Plan plan) {
   }
 }
 
-// An item is one access to a row of the big image, and the same to the row below. Every cell is
-// written exactly once: with its window's value, or with kRouted only where the position points
-// and with zero elsewhere, the odd last row and column included.
+// A thread writes one access in each of a few rows. Every cell is written exactly once: with its
+// window's value, or with kRouted only where the position points and with zero elsewhere, the odd
+// last row and column included.
 template <class S, bool kRouted>
 __global__ void __launch_bounds__(kThreads) expand_kernel(const Plan plan) {
   using T = typename S::Element;
-  constexpr int kItems = S::kExpandItems;
-  Place places[kItems];
-  bool live[kItems];
-  Pack<T, S::kSmall> values[kItems];
-  Pack<uint8_t, S::kSmall> positions[kItems];
+  constexpr int kWindows = expand_window_rows(S::kAccessBytes);
+  const uint32_t item = blockIdx.x * kThreads + threadIdx.x;
+  Place place = plan.locate<S::kChannelsInner>(item);
+  (S::kChannelsInner ? place.c : place.x) *= S::kBig;
+  place.y *= kWindows;
   await_previous_kernel();
   release_next_kernel();
+  if (item >= plan.items) return;
+
+  // Cells outside every window read the nearest one, which keeps branches from between the loads.
+  const auto source = [&](int window) {
+    return Place{place.n, place.c, min(place.y + window, plan.small_height - 1),
+                 min(place.x / 2, plan.small_width - 1)};
+  };
+  Pack<T, S::kSmall> values[kWindows];
+  Pack<uint8_t, S::kSmall> positions[kWindows];
 #pragma unroll
-  for (int turn = 0; turn < kItems; ++turn) {
-    Place& place = places[turn];
-    live[turn] = find_item<S, kItems>(plan, turn, place);
-    (S::kChannelsInner ? place.c : place.x) *= S::kBig;
-    Place source = {place.n, place.c, place.y, place.x / 2};
-    if constexpr (kRouted) {
-      source.y = min(source.y, plan.small_height - 1);
-      source.x = min(source.x, plan.small_width - 1);
-      positions[turn].load(plan.positions.at<uint8_t>(source));
+  for (int window = 0; window < kWindows; ++window) {
+    if constexpr (kRouted) positions[window].load(plan.positions.at<uint8_t>(source(window)));
+  }
+  if (S::kSmall > 1 && plan.gather_small) {
+    const uint32_t step = S::kChannelsInner ? plan.small.stride.c : plan.small.stride.x;
+#pragma unroll
+    for (int window = 0; window < kWindows; ++window) {
+      const T* from = plan.small.at<T>(source(window));
+      values[window].fill([&](int lane) { return from[lane * step]; });
     }
-    const T* from = plan.small.at<T>(source);
-    if (S::kSmall > 1 && plan.gather_small) {
-      const uint32_t step = S::kChannelsInner ? plan.small.stride.c : plan.small.stride.x;
-      values[turn].fill([&](int lane) { return from[lane * step]; });
-    } else {
-      values[turn].load(from);
+  } else {
+#pragma unroll
+    for (int window = 0; window < kWindows; ++window) {
+      values[window].load(plan.small.at<T>(source(window)));
     }
   }
 
-#pragma unroll
-  for (int turn = 0; turn < kItems; ++turn) {
-    const Place& place = places[turn];
-    const bool in_window = place.y < plan.small_height && place.x / 2 < plan.small_width;
+  constexpr uint32_t kNowhere = 4;  // Matches no position.
+  const uint32_t first_column = place.x / 2 >= plan.small_width ? kNowhere : place.x % 2;
+  const auto write_rows = [&](bool near_bottom) {
     T* to = plan.big.at<T>({place.n, place.c, 2 * place.y, place.x});
 #pragma unroll
-    for (uint32_t row = 0; row < 2; ++row) {
+    for (uint32_t row = 0; row < 2 * kWindows; ++row, to += plan.big.stride.y) {
+      if (near_bottom && 2 * place.y + row >= plan.big_height) break;
+      const uint32_t window = row / 2;
+      const bool below = near_bottom && place.y + window >= plan.small_height;
+      const uint32_t row_start = below ? kNowhere : 2 * (row % 2);
       Pack<T, S::kBig> cells;
       cells.fill([&](int lane) {
-        const int source = S::kPaired ? lane / 2 : lane;
+        const int small_lane = S::kPaired ? lane / 2 : lane;
         if constexpr (kRouted) {
-          const uint32_t column = (S::kPaired ? lane : place.x) % 2;
-          const uint32_t position = in_window ? 2 * row + column : 4;  // No position is 4.
-          if (positions[turn][source] != position) return T{0};
+          const uint32_t column = S::kPaired ? lane % 2 : first_column;
+          if (positions[window][small_lane] != row_start + column) return T{0};
         }
-        return values[turn][source];
+        return values[window][small_lane];
       });
-      if (live[turn] && (!kRouted || 2 * place.y + row < plan.big_height)) {
-        cells.store(to + row * plan.big.stride.y);
-      }
+      cells.store(to);
     }
-  }
+  };
+  // Two copies, so that most threads run one with no bounds in it.
+  place.y + kWindows <= plan.small_height ? write_rows(false) : write_rows(true);
 }
 
 // Calls body(Shape{}) with the plan's layout and width.
@@ -201,7 +201,7 @@ void expand(const Images& images, const Context& context) {
   for_each_plan(images, Direction::kExpand, [&](const Plan& plan) {
     const auto run = [&](auto shape) {
       using S = decltype(shape);
-      launch<expand_kernel<S, kRouted>>(context, launch_shape(plan, S::kExpandItems), plan);
+      launch<expand_kernel<S, kRouted>>(context, launch_shape(plan, 1), plan);
     };
     const int bytes = size_of(images.big.dtype);
     if (bytes == 2) return with_shape<uint16_t>(plan, run);

@@ -43,7 +43,7 @@ struct Image {
   }
 };
 
-// An item is what a thread does with one access to the image that is written.
+// An item is one access to the image that is written; in an expansion, repeated down some rows.
 struct Plan {
   Image big, small, positions;
   bool channels_inner;
@@ -69,6 +69,11 @@ struct Plan {
 // Along a row, two big elements share a small one.
 TNO_HOST_DEVICE constexpr int small_lanes(bool channels_inner, int lanes) {
   return channels_inner || lanes == 1 ? lanes : lanes / 2;
+}
+
+// The narrower its accesses, the more work a thread takes, so that enough bytes are in flight.
+TNO_HOST_DEVICE constexpr int expand_window_rows(int access_bytes) {
+  return access_bytes == kVectorBytes ? 2 : 4;
 }
 
 namespace detail {
@@ -107,8 +112,8 @@ inline Plan make_plan(const Images& images, Direction direction) {
     lanes /= 2;
   }
 
-  Dims4 items =
-      expand ? Dims4{big.size.n, big.size.c, ceil_div(big.size.h, 2), big.size.w} : small.size;
+  Dims4 items = expand ? big.size : small.size;
+  if (expand) items.h = ceil_div(items.h, 2 * expand_window_rows(lanes * bytes));
   items.*inner /= expand ? lanes : small_lanes(channels_inner, lanes);
   const Place count = to_place(items);
   return {{big.data, to_place(big.stride)},

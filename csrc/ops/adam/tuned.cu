@@ -4,7 +4,7 @@
 // works out the bias corrections. The last block to read a parameter's step count advances it.
 #include <algorithm>
 
-#include "core/counters.h"
+#include "core/counters.cuh"
 #include "core/for_each.cuh"
 #include "core/pack.cuh"
 #include "ops/adam/formula.h"
@@ -60,7 +60,7 @@ __device__ __forceinline__ void update_chunk(const Parameter& parameter, const C
 
   const float steps_taken = threadIdx.x == 0 ? *parameter.step : 0;
   Pack<T, kLanes> value[kTurns], grad[kTurns];
-  Pack<F, kLanes> exp_avg[kTurns], exp_avg_sq[kTurns], maximum[kTurns] = {};
+  Pack<F, kLanes> exp_avg[kTurns], exp_avg_sq[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
     const int at = turn * kThreads * kLanes;
@@ -69,7 +69,6 @@ __device__ __forceinline__ void update_chunk(const Parameter& parameter, const C
     grad[turn].load(grads + at);
     exp_avg[turn].load(exp_avgs + at);
     exp_avg_sq[turn].load(exp_avg_sqs + at);
-    if (amsgrad) maximum[turn].load(maxima + at);
   }
   if (threadIdx.x == 0) rule = Rule<F>::at(steps_taken + 1, options);
   __syncthreads();
@@ -81,6 +80,8 @@ __device__ __forceinline__ void update_chunk(const Parameter& parameter, const C
   for (int turn = 0; turn < kTurns; ++turn) {
     const int at = turn * kThreads * kLanes;
     if (first + at >= chunk.length) continue;
+    Pack<F, kLanes> maximum{};  // Loaded late, so that plain Adam holds no registers for it.
+    if (amsgrad) maximum.load(maxima + at);
     F p[kLanes], g[kLanes], m[kLanes], v[kLanes], most[kLanes];
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
@@ -88,7 +89,7 @@ __device__ __forceinline__ void update_chunk(const Parameter& parameter, const C
       g[lane] = widen(grad[turn][lane]);
       m[lane] = exp_avg[turn][lane];
       v[lane] = exp_avg_sq[turn][lane];
-      most[lane] = maximum[turn][lane];
+      most[lane] = maximum[lane];
       rule.update(p[lane], g[lane], m[lane], v[lane], most[lane], amsgrad);
     }
     const auto store = [at]<class Stored>(Stored* to, const F* results) {

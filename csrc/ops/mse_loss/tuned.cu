@@ -4,7 +4,7 @@
 #include <cub/block/block_reduce.cuh>
 
 #include "core/copy.h"
-#include "core/counters.h"
+#include "core/counters.cuh"
 #include "core/divisor.h"
 #include "core/map.cuh"
 #include "core/pack.cuh"
@@ -17,6 +17,7 @@ constexpr int kThreads = 256;
 constexpr int kItems = 4;  // Accesses to each operand that a thread has in flight.
 constexpr int kItemsPerTile = kThreads * kItems;
 constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kMostBlocks = kItemsPerTile;  // The last block reads their sums as one tile.
 
 constexpr auto kCudaTypes = [](DType dtype, const auto& body) { with_cuda_dtype(dtype, body); };
 
@@ -133,18 +134,18 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   if (gridDim.x > 1) {
     if (threadIdx.x == 0) {
       block_sums[blockIdx.x] = sum;
-      __threadfence();  // The sum is out before the arrival is,
+      __threadfence();  // The sum reaches L2 before the arrival does.
       is_last = arrives_last(counter, gridDim.x);
-      if (is_last) __threadfence();  // and is read only after it.
     }
     __syncthreads();
     if (!is_last) return;
-    sum = 0;
-#pragma unroll 4
-    for (unsigned block = threadIdx.x; block < gridDim.x; block += kThreads) {
-      sum += block_sums[block];
+    double sums[kItems];
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      const unsigned block = i * kThreads + threadIdx.x;
+      sums[i] = block < gridDim.x ? __ldcg(block_sums + block) : 0;  // From L2: L1 may be stale.
     }
-    sum = BlockSum(scratch).Sum(sum);
+    sum = BlockSum(scratch).Sum(sums);
   }
   if (threadIdx.x == 0) reduction.store_loss<A>(sum);
 }
@@ -224,7 +225,8 @@ void tuned_loss(const Reduction& given, const Context& context) {
   const Reduction reduction = untransposed(given, context);
   with_walk(reduction, [&]<class A, class B, class Walk>(A, B, const Walk& walk, int64_t tiles) {
     // As many blocks as run at once, less those that would leave the last round part empty.
-    const int64_t rounds = ceil_div(tiles, context.gpu.multiprocessors * kBlocksPerMultiprocessor);
+    const int resident = context.gpu.multiprocessors * kBlocksPerMultiprocessor;
+    const int64_t rounds = ceil_div(tiles, std::min(resident, kMostBlocks));
     const auto blocks = static_cast<unsigned>(ceil_div(tiles, rounds));
     double* block_sums = nullptr;
     uint32_t* counter = nullptr;

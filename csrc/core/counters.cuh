@@ -11,12 +11,10 @@ namespace tno {
 // that no concurrent stream or graph shares. The kernel must leave them zero: see arrives_last.
 uint32_t* take_counters(int count, const Context& context);
 
-#ifdef __CUDACC__
 // True for the last of `total` callers, whose arrival also wraps the counter back to zero. It
 // orders no other memory access.
 __device__ __forceinline__ bool arrives_last(uint32_t* counter, uint32_t total) {
   return atomicInc(counter, total - 1) == total - 1;
 }
-#endif
 
 }  // namespace tno
