@@ -5,7 +5,8 @@ the reason where none fits) or "auto" (tuned where one fits, else naive). The ba
 the forward's choice.
 
 Small tensors are bound by host time, so checks live in C++, and each function names its overload
-to spare torch the search.
+to spare torch the search. A single size is doubled here: torch would do that for an int, but not
+for the symbol that stands for one under torch.compile.
 """
 
 from typing import Literal, overload
@@ -32,7 +33,16 @@ def conv2d(
 ) -> Tensor:
     """`torch.nn.functional.conv2d`. `padding` may be "same" or "valid"."""
     op = _ops.conv2d.padding if isinstance(padding, str) else _ops.conv2d.default
-    output: Tensor = op(input, weight, bias, stride, padding, dilation, groups, backend=backend)
+    output: Tensor = op(
+        input,
+        weight,
+        bias,
+        (stride, stride) if isinstance(stride, int) else stride,
+        (padding, padding) if isinstance(padding, int) else padding,
+        (dilation, dilation) if isinstance(dilation, int) else dilation,
+        groups,
+        backend=backend,
+    )
     return output
 
 
@@ -107,15 +117,18 @@ def max_pool2d(
     if stride is not None and stride != kernel_size:
         check_pool_stride("max_pool2d", kernel_size, stride)
     op = _ops.max_pool2d_with_indices.default if return_indices else _ops.max_pool2d.default
-    output: Tensor | tuple[Tensor, Tensor] = op(input, kernel_size, backend=backend)
+    window = (kernel_size, kernel_size) if isinstance(kernel_size, int) else kernel_size
+    output: Tensor | tuple[Tensor, Tensor] = op(input, window, backend=backend)
     return output
 
 
 def upsample_nearest2d(input: Tensor, scale_factor: Scale2 = 2, *, backend: str = "auto") -> Tensor:
     """`torch.nn.functional.interpolate(mode="nearest")` by whole factors."""
-    if not isinstance(scale_factor, int):
-        scale_factor = whole_factors("upsample_nearest2d", scale_factor)
-    output: Tensor = _ops.upsample_nearest2d.default(input, scale_factor, backend=backend)
+    if isinstance(scale_factor, int):
+        factors = [scale_factor, scale_factor]
+    else:
+        factors = whole_factors("upsample_nearest2d", scale_factor)
+    output: Tensor = _ops.upsample_nearest2d.default(input, factors, backend=backend)
     return output
 
 
@@ -133,9 +146,21 @@ def relu(input: Tensor, *, backend: str = "auto") -> Tensor:
     return output
 
 
+def relu_(input: Tensor, *, backend: str = "auto") -> Tensor:
+    """`relu`, in place."""
+    output: Tensor = _ops.relu_.default(input, backend=backend)
+    return output
+
+
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, *, backend: str = "auto") -> Tensor:
     """`input` where it is positive, and `negative_slope * input` elsewhere."""
     output: Tensor = _ops.leaky_relu.default(input, negative_slope, backend=backend)
+    return output
+
+
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01, *, backend: str = "auto") -> Tensor:
+    """`leaky_relu`, in place."""
+    output: Tensor = _ops.leaky_relu_.default(input, negative_slope, backend=backend)
     return output
 
 

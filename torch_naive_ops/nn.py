@@ -4,11 +4,13 @@ Each subclasses its torch namesake, so constructors, initialisation and `state_d
 torch's. An option that the kernels do not implement raises at construction.
 """
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from . import functional
-from ._arguments import Scale2, check_backend, check_pool_stride, pair, whole_factors
+from ._arguments import check_backend, check_pool_stride, pair, whole_factors
 
 __all__ = ["Conv2d", "LeakyReLU", "MSELoss", "MaxPool2d", "ReLU", "Sigmoid", "Tanh", "Upsample"]
 
@@ -48,7 +50,7 @@ class Conv2d(_OnBackend, torch.nn.Conv2d):
         dilation: _Size2 = 1,
         groups: int = 1,
         bias: bool = True,
-        padding_mode: str = "zeros",
+        padding_mode: Literal["zeros"] = "zeros",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         *,
@@ -106,6 +108,8 @@ class MaxPool2d(_OnBackend, torch.nn.MaxPool2d):
 class Upsample(_OnBackend, torch.nn.Upsample):
     """`torch.nn.Upsample` for images: nearest neighbour, by a whole `scale_factor`."""
 
+    scale_factor: float | tuple[float, ...]
+
     def __init__(
         self,
         size: int | tuple[int, ...] | None = None,
@@ -123,8 +127,6 @@ class Upsample(_OnBackend, torch.nn.Upsample):
         self._require(align_corners is None, "align_corners", "None")
         whole_factors("Upsample", self.scale_factor)
         self._use(backend)
-
-    scale_factor: Scale2
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.upsample_nearest2d(input, self.scale_factor, backend=self.backend)
@@ -150,19 +152,19 @@ class MSELoss(_OnBackend, torch.nn.MSELoss):
 
 
 class ReLU(_OnBackend, torch.nn.ReLU):
-    """`torch.nn.ReLU`. With `inplace` the result is copied back, which takes a second pass."""
+    """`torch.nn.ReLU`."""
 
     def __init__(self, inplace: bool = False, *, backend: str = "auto") -> None:
         super().__init__(inplace)
         self._use(backend)
 
     def forward(self, input: Tensor) -> Tensor:
-        output = functional.relu(input, backend=self.backend)
-        return input.copy_(output) if self.inplace else output
+        function = functional.relu_ if self.inplace else functional.relu
+        return function(input, backend=self.backend)
 
 
 class LeakyReLU(_OnBackend, torch.nn.LeakyReLU):
-    """`torch.nn.LeakyReLU`. With `inplace` the result is copied back, which takes a second pass."""
+    """`torch.nn.LeakyReLU`."""
 
     def __init__(
         self, negative_slope: float = 0.01, inplace: bool = False, *, backend: str = "auto"
@@ -171,8 +173,8 @@ class LeakyReLU(_OnBackend, torch.nn.LeakyReLU):
         self._use(backend)
 
     def forward(self, input: Tensor) -> Tensor:
-        output = functional.leaky_relu(input, self.negative_slope, backend=self.backend)
-        return input.copy_(output) if self.inplace else output
+        function = functional.leaky_relu_ if self.inplace else functional.leaky_relu
+        return function(input, self.negative_slope, backend=self.backend)
 
 
 class Tanh(_OnBackend, torch.nn.Tanh):
