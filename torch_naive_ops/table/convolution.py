@@ -1,0 +1,282 @@
+"""The convolution, and the block that fuses it with its neighbours."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .. import functional
+from .entry import Benchmark, Op, Sample, Target, Traffic, cpu_benchmark, shape_text, tiny_benchmark
+
+
+def _layer(
+    batch: int,
+    inputs: int,
+    outputs: int,
+    height: int,
+    width: int,
+    kernel: int | tuple[int, int] = 3,
+    *,
+    bias: bool = True,
+    **options: Any,
+) -> Sample:
+    window = (kernel, kernel) if isinstance(kernel, int) else kernel
+    shapes = {
+        "input": (batch, inputs, height, width),
+        "weight": (outputs, inputs // options.get("groups", 1), *window),
+        **({"bias": (outputs,)} if bias else {}),
+    }
+    return Sample(shapes, options, channels_last=True)
+
+
+def _same(*sizes: int, bias: bool = True) -> Sample:
+    """A layer that keeps the image's size."""
+    layer = _layer(*sizes, bias=bias)
+    return layer.but(options={"padding": layer.shapes["weight"][-1] // 2})
+
+
+def _on_gpu(*samples: Sample) -> list[Sample]:
+    return [sample.but(gpu_only=True) for sample in samples]
+
+
+def _label(sample: Sample) -> str:
+    outputs, _, kernel, _ = sample.shapes["weight"]
+    text = f"{shape_text(sample.shapes['input'])} to {outputs}"
+    return text if kernel == 3 else f"{text}, {kernel}x{kernel}"
+
+
+def _flops(sample: Sample) -> float:
+    """Of a same-padded layer. An upsample adds none: the taps can be applied to the small image."""
+    batch, _, height, width = sample.shapes["input"]
+    return 2 * batch * height * width * math.prod(sample.shapes["weight"])
+
+
+def conv2d_benchmarks(*sizes: int, kind: str = "") -> list[Benchmark]:
+    """Both passes of a same-padded layer: batch, inputs, outputs, height, width and kernel size."""
+    sample = _same(*sizes)
+    forward, with_gradients = {
+        "thin": (Target(each=3), Target(each=3)),
+        "wide": (Target(mean=1.8, each=1), Target(mean=2, each=1)),
+    }.get(kind, (None, None))
+    return [
+        Benchmark(_label(sample), sample, {"tf32": target, "bfloat16": target}, gradients, kind)
+        for gradients, target in ((False, forward), (True, with_gradients))
+    ]
+
+
+_WIDE, _THIN_INPUT, _THIN_OUTPUT = (2, 8, 16, 5, 7), (2, 3, 16, 5, 7), (2, 16, 3, 5, 7)
+_TIMED_LAYERS = {
+    "thin": [(64, 3, 256, 32, 32), (64, 256, 3, 32, 32)],
+    "wide": [
+        (64, 256, 128, 16, 16),
+        (64, 128, 128, 8, 8),
+        (64, 128, 256, 16, 16),
+        (32, 64, 64, 112, 112),
+        (32, 256, 256, 56, 56),
+        (8, 32, 32, 256, 256),
+    ],
+}
+
+CONV2D = Op(
+    "conv2d",
+    functional.conv2d,
+    F.conv2d,
+    examples=[
+        _same(*_WIDE),
+        _same(*_THIN_INPUT),
+        _same(*_THIN_OUTPUT),
+        _layer(2, 4, 6, 6, 5, (3, 2), stride=2, padding=(1, 0), groups=2),
+    ],
+    edge_cases=[
+        # Geometry that only the naive kernel takes.
+        *_layer(1, 2, 3, 7, 6, 2, stride=(2, 3), padding=(2, 1), dilation=(3, 2)).in_both_layouts(),
+        _layer(1, 2, 2, 4, 5, (2, 4), padding="same"),
+        _layer(2, 3, 6, 4, 4, groups=3, padding="valid", bias=False),
+        _layer(2, 5, 7, 4, 3, 1, padding=2),
+        Sample({"input": (2, 4, 5), "weight": (3, 2, 3, 3), "bias": (3,)}, {"padding": 1}),
+        # Each tuned family: both layouts, images smaller than a tile, no padding, no bias.
+        *_same(2, 24, 8, 9, 11).in_both_layouts(),
+        *_same(2, 1, 24, 13, 19).in_both_layouts(),
+        *_same(2, 24, 2, 13, 19).in_both_layouts(),
+        *_same(1, 4, 8, 9, 11, 5).in_both_layouts(),
+        *_same(1, 8, 4, 9, 11, 5).in_both_layouts(),
+        *(_same(5, *sizes[1:3], 1, 1) for sizes in (_WIDE, _THIN_INPUT, _THIN_OUTPUT)),
+        *(_layer(*sizes) for sizes in (_WIDE, _THIN_INPUT, _THIN_OUTPUT)),
+        *_same(*_WIDE, bias=False).badly_scaled(),
+        *_same(*_THIN_INPUT, bias=False).badly_scaled(),
+        *_same(*_THIN_OUTPUT, bias=False).badly_scaled(),
+        # Several ragged channel slices; then more tiles than a GPU has room for at once.
+        *_on_gpu(
+            *_same(3, 72, 136, 17, 23).in_both_layouts(),
+            _same(5, 264, 40, 8, 8),
+            _same(3, 128, 256, 16, 16),
+            _same(3, 3, 264, 17, 35),
+            _same(3, 2, 72, 35, 17, 5),
+            _same(3, 264, 3, 17, 35),
+            _same(3, 72, 1, 35, 17, 5),
+            _same(37, 16, 24, 45, 50),
+            _same(37, 3, 24, 45, 50),
+            _same(37, 24, 3, 45, 50),
+        ),
+    ],
+    invalid=[
+        (Sample({"input": (4, 4), "weight": (2, 4, 3, 3)}), "input"),
+        (Sample({"input": (1, 4, 5, 5), "weight": (2, 4, 3)}), "weight"),
+        (Sample({"input": (1, 4, 5, 5), "weight": (2, 3, 3, 3)}), "channels"),
+        (Sample({"input": (1, 4, 5, 5), "weight": (2, 4, 3, 3), "bias": (3,)}), "bias"),
+        (_layer(1, 4, 2, 2, 5), "kernel"),
+        (_layer(1, 4, 3, 5, 5, groups=2), "groups"),
+        (_layer(1, 4, 2, 5, 5).but(options={"groups": 0}), "groups"),
+        (_layer(1, 4, 2, 5, 5, stride=0), "stride"),
+        (_layer(1, 4, 2, 5, 5, stride=(1, 1, 1)), "stride"),
+        (_layer(1, 4, 2, 5, 5, dilation=0), "dilation"),
+        (_layer(1, 4, 2, 5, 5, padding=-1), "padding"),
+        (_layer(1, 4, 2, 5, 5, padding="full"), "padding"),
+        (_layer(1, 4, 2, 5, 5, padding="same", stride=2), "stride"),
+    ],
+    benchmarks=[
+        *(
+            benchmark
+            for kind, layers in _TIMED_LAYERS.items()
+            for sizes in layers
+            for benchmark in conv2d_benchmarks(*sizes, kind=kind)
+        ),
+        tiny_benchmark(_same(1, 8, 8, 4, 4), "tf32", extra_us=0),
+        *(
+            cpu_benchmark(sample, _label(sample))
+            for sample in (
+                _same(4, 3, 256, 32, 32),
+                _same(4, 256, 3, 32, 32),
+                _same(4, 128, 128, 8, 8),
+            )
+        ),
+    ],
+    tensor_cores=True,
+    whole_numbers=lambda sample: 3,
+    backward_traffic=Traffic(inputs=2),
+    flops=_flops,
+)
+
+
+def _activate(values: Tensor, activation: str, negative_slope: float) -> Tensor:
+    if activation == "leaky_relu":
+        return F.leaky_relu(values, negative_slope)
+    function: Callable[[Tensor], Tensor] = getattr(torch, activation, lambda same: same)
+    return function(values)
+
+
+def _conv_block(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    upsample: bool = False,
+    activation: str = "identity",
+    negative_slope: float = 0.01,
+    pool: bool = False,
+) -> Tensor:
+    if upsample:
+        input = F.interpolate(input, scale_factor=2, mode="nearest")
+    values = F.conv2d(input, weight, bias, padding="same")
+    values = _activate(values, activation, negative_slope)
+    return F.max_pool2d(values, 2) if pool else values
+
+
+def _undecided(
+    *tensors: Tensor,
+    tolerance: float,
+    upsample: bool = False,
+    activation: str = "identity",
+    negative_slope: float = 0.01,
+    pool: bool = False,
+) -> Tensor:
+    """The outputs with a sum next to the activation's kink, or a near tie for the pool."""
+    sums = _conv_block(*tensors, upsample=upsample)
+    typical = sums.square().mean().sqrt()
+    at_kink = (sums.abs() <= tolerance * typical) & (activation in ("relu", "leaky_relu"))
+    if not pool:
+        return at_kink
+
+    def windows(image: Tensor) -> Tensor:
+        return image.unfold(2, 2, 2).unfold(3, 2, 2).flatten(-2)
+
+    # A window that relu turns off ties at 0, yet its gradient is 0 whichever cell wins.
+    rivals = sums if activation == "relu" else _activate(sums, activation, negative_slope)
+    *_, second, winner = windows(rivals).sort().values.unbind(-1)
+    return windows(at_kink).any(-1) | (winner - second <= tolerance * (typical + winner.abs()))
+
+
+def _block_benchmark(*sizes: int, **options: Any) -> Benchmark:
+    sample = _layer(*sizes, **options)
+    fused = [value if isinstance(value, str) else name for name, value in options.items()]
+    targets = dict.fromkeys(("tf32", "bfloat16"), Target(mean=4, each=1.5))
+    return Benchmark(", ".join([_label(sample), *fused]), sample, targets, gradients=True)
+
+
+_RELU_POOL: dict[str, Any] = {"activation": "relu", "pool": True}
+_UPSAMPLE_RELU: dict[str, Any] = {"upsample": True, "activation": "relu"}
+
+CONV_BLOCK = Op(
+    "conv_block",
+    functional.conv_block,
+    _conv_block,
+    examples=[
+        _layer(*_THIN_INPUT, **_RELU_POOL),
+        _layer(*_WIDE, **_RELU_POOL),
+        _layer(*_WIDE, **_UPSAMPLE_RELU),
+        _layer(*_THIN_OUTPUT, upsample=True, activation="sigmoid"),
+    ],
+    edge_cases=[
+        _layer(1, 2, 2, 3, 2, upsample=True, activation="tanh", pool=True),
+        _layer(1, 2, 2, 5, 4, activation="leaky_relu", negative_slope=-0.5, pool=True),
+        _layer(1, 2, 2, 3, 3, **_UPSAMPLE_RELU),
+        *(
+            _layer(*sizes, **options).but(channels_last=channels_last)
+            for sizes in (_WIDE, _THIN_INPUT, _THIN_OUTPUT)
+            for options, channels_last in (
+                ({"activation": "leaky_relu", "negative_slope": 0.2}, True),
+                ({"activation": "tanh", "pool": True}, False),
+                ({"upsample": True, "bias": False}, False),
+                ({"upsample": True, **_RELU_POOL}, True),
+            )
+        ),
+        _layer(1, 4, 8, 9, 11, 5, pool=True),
+        _layer(1, 8, 4, 5, 6, 5, **_UPSAMPLE_RELU),
+        *_layer(*_WIDE, bias=False, **_RELU_POOL).badly_scaled(),
+        *_on_gpu(
+            _layer(3, 72, 136, 17, 23, **_RELU_POOL),
+            _layer(3, 72, 136, 9, 13, **_UPSAMPLE_RELU),
+            _layer(3, 3, 264, 17, 35, **_RELU_POOL),
+            _layer(3, 136, 3, 9, 19, upsample=True),
+            _layer(37, 16, 24, 45, 50, **_RELU_POOL),
+            _layer(37, 16, 24, 23, 25, **_UPSAMPLE_RELU),
+            _layer(37, 3, 24, 45, 50, **_RELU_POOL),
+            _layer(37, 24, 3, 23, 25, upsample=True),
+        ),
+    ],
+    invalid=[
+        (Sample({"input": (4, 4), "weight": (2, 4, 3, 3)}), "input"),
+        (Sample({"input": (1, 4, 5, 5), "weight": (2, 3, 3, 3)}), "channels"),
+        (Sample({"input": (1, 4, 5, 5), "weight": (2, 4, 3, 3), "bias": (3,)}), "bias"),
+        (_layer(1, 4, 2, 5, 5, activation="softmax"), "activation"),
+        (_layer(1, 4, 2, 1, 5, pool=True), "pool"),
+    ],
+    benchmarks=[
+        _block_benchmark(64, 3, 256, 32, 32, **_RELU_POOL),
+        _block_benchmark(64, 256, 128, 16, 16, **_RELU_POOL),
+        _block_benchmark(64, 128, 256, 8, 8, **_UPSAMPLE_RELU),
+        _block_benchmark(64, 256, 3, 16, 16, upsample=True),
+        cpu_benchmark(_layer(4, 3, 256, 32, 32, **_RELU_POOL), "4x3x32x32 to 256, relu, pool"),
+    ],
+    tensor_cores=True,
+    # Ties and folded weights are exact only while the sums stay under bfloat16's 256.
+    whole_numbers=lambda sample: int(sample.options.get("activation") in (None, "relu")),
+    undecided=_undecided,
+    backward_traffic=Traffic(inputs=2),
+    flops=_flops,
+)
+
+OPS = [CONV2D, CONV_BLOCK]
