@@ -14,7 +14,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -40,7 +40,7 @@ def copies_to_outrun_cache(bytes_per_step: int) -> int:
 
 @functools.cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
@@ -80,10 +80,7 @@ class GraphTimer:
 
     def sample(self, seconds: float) -> list[float]:
         replays = min(max(round(seconds / self._replay_seconds), 1), _MOST_REPLAYS)
-        events: list[Any] = [
-            torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-            for _ in range(replays + 1)
-        ]
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
         # The first replay is not timed: it lets the host get ahead of the GPU.
         for event in events:
             self._graph.replay()
@@ -119,7 +116,7 @@ class WallTimer:
 
 
 def _finish_gpu_work() -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 

@@ -1,0 +1,199 @@
+"""`bench`: our kernels beside eager torch, torch.compile and the hardware floor."""
+
+import argparse
+import dataclasses
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from ..benchmarking import compiling
+from ..benchmarking.cases import Case, cases_of
+from ..benchmarking.measure import CONTENDERS, Result, measure
+from ..benchmarking.summary import Summary, summarize
+from ..table import OPS
+from ..table.convolution import conv2d_benchmarks
+from . import UsageError, _shared
+
+_CHOICES = [name for name in CONTENDERS if name != "nchw"]
+_LEGEND = (
+    "Microseconds per call: GPU time, or where marked wall time. eager is torch in channels_last "
+    "(for adam its fused step), nchw is torch in NCHW, and no-bias is cuDNN alone, which is not a "
+    "peer. The speed-up is over the fastest of eager, nchw and compile."
+)
+
+
+def _conv_sizes(text: str) -> tuple[int, ...]:
+    parts = text.split(",")
+    sizes = tuple(int(part) if part.strip().isdecimal() else 0 for part in parts)
+    if len(sizes) not in (5, 6) or 0 in sizes or (len(sizes) == 6 and sizes[5] % 2 == 0):
+        raise argparse.ArgumentTypeError(
+            f"expected five positive whole numbers and an optional odd kernel size, got {text!r}"
+        )
+    return sizes
+
+
+def _milliseconds(text: str) -> float:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    _shared.add_selection(parser, device_default="the GPU if there is one")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the speed-ups here")
+    parser.add_argument(
+        "--against",
+        type=lambda text: _shared.comma_list(text, _CHOICES),
+        metavar="LIST",
+        help=f"what to time, of {','.join(_CHOICES)}; default: all, but on the CPU not compile",
+    )
+    parser.add_argument(
+        "--match",
+        action="append",
+        metavar="WORDS",
+        help="only cases whose name contains all these words, such as 'wide fwd+grad'; repeatable",
+    )
+    parser.add_argument(
+        "--conv",
+        action="append",
+        type=_conv_sizes,
+        default=[],
+        metavar="N,C_IN,C_OUT,H,W[,K]",
+        help="time this same-padded conv2d, and besides it only the ops named; repeatable",
+    )
+    parser.add_argument(
+        "--budget",
+        type=_milliseconds,
+        default=30,
+        metavar="MS",
+        help="milliseconds of timing for each contender in each case (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="processes that fill torch.compile's cache first"
+    )
+    parser.add_argument("--list", action="store_true", help="name the cases and time nothing")
+
+
+def _chosen_cases(args: argparse.Namespace, device: str) -> list[Case]:
+    ops = _shared.chosen_ops(args.ops) if args.ops or not args.conv else []
+    cases = [case for op in ops for case in cases_of(op, op.benchmarks, device, args.precision)]
+    for sizes in args.conv:
+        benchmarks = conv2d_benchmarks(*sizes)
+        if device == "cpu":
+            benchmarks = [dataclasses.replace(b, device="cpu", clock="wall") for b in benchmarks]
+        cases += cases_of(OPS["conv2d"], benchmarks, device, args.precision)
+    if args.match:
+        cases = [
+            case
+            for case in cases
+            if any(all(word in case.name for word in words.split()) for words in args.match)
+        ]
+    if not cases:
+        raise UsageError("no case matches; --list without --match names them all")
+    return cases
+
+
+class _Rows:
+    """Prints each result as it comes, so that a run that is cut short has still said something."""
+
+    def __init__(self, console: Console, cases: Sequence[Case], names: Sequence[str]) -> None:
+        self.console, self.names = console, names
+        self.width = max(len(case.name) for case in cases)
+        on_cpu = cases[0].benchmark.device == "cpu"
+        titles = ["auto" if on_cpu and name == "tuned" else name for name in names]
+        self._print("case", [*titles, "floor", "speed-up"], "kernel", style="bold")
+
+    def _print(self, name: str, figures: Sequence[str], kernel: str, style: str = "") -> None:
+        columns = "".join(f" {figure:>8}" for figure in figures)
+        self.console.print(f"{name:{self.width}}{columns}  {kernel}", style=style)
+
+    def add(self, result: Result) -> None:
+        times = [*(result.times.get(name) for name in self.names), result.floor]
+        figures = ["-" if us is None else f"{us:.{1 if us < 1000 else 0}f}" for us in times]
+        speedup = f"{result.speedup:.2f}x" if result.speedup else "-"
+        self._print(result.case.name, [*figures, speedup], result.kernel)
+        if result.no_tuned_kernel:
+            self.console.print(f"  no tuned kernel: {result.no_tuned_kernel}", style="dim")
+        for problem in result.problems:
+            self.console.print(f"  FAILED {problem}", style="bold red")
+
+
+def _summary_cells(summary: Summary) -> Sequence[str | Text]:
+    verdict = {None: Text("-"), True: Text("met", "green"), False: Text("missed", "red")}
+    figures = (str(summary.cases), f"{summary.mean:.2f}x", f"{summary.least:.2f}x")
+    return (summary.work, *figures, summary.target or "-", verdict[summary.met])
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    case = result.case
+    return {
+        "name": case.name,
+        "op": case.op_name,
+        "precision": case.precision.name,
+        "gradients": case.benchmark.gradients,
+        "clock": case.benchmark.clock,
+        "kernel": result.kernel,
+        "microseconds": result.times,
+        "floor": result.floor,
+        "speedup": result.speedup,
+        "errors": result.errors,
+        "no_tuned_kernel": result.no_tuned_kernel,
+        "problems": result.problems,
+    }
+
+
+def run(args: argparse.Namespace) -> int:
+    no_gpu = _shared.why_no_gpu(None if args.list else args.device)
+    device = args.device or ("cpu" if no_gpu else "cuda")
+    cases = _chosen_cases(args, device)
+    console = _shared.plain_console()
+    if args.list:
+        console.print("\n".join(case.name for case in cases))
+        return 0
+    if args.plot:
+        from ..benchmarking import chart  # Only a chart needs matplotlib.
+
+        if args.plot.suffix[1:].lower() not in chart.FORMATS:
+            raise UsageError(f"--plot: expected a name such as chart.png or .svg, got {args.plot}")
+    for path in (args.json, args.plot):
+        _shared.check_destination(path)
+
+    chosen = args.against or [name for name in _CHOICES if device == "cuda" or name != "compile"]
+    names = [name for name in CONTENDERS if ("eager" if name == "nchw" else name) in chosen]
+    if device == "cpu" and "no-bias" in names:
+        names.remove("no-bias")
+    report = _shared.describe_run("bench", on_gpu=device == "cuda")
+    headline = _shared.headline("Timing", report, no_gpu)
+    console.print(headline)
+    console.print(_LEGEND, style="dim")
+
+    started = time.perf_counter()
+    if "compile" in names:
+        workers = compiling.default_workers(device) if args.jobs is None else args.jobs
+        with console.status("Filling torch.compile's cache"):
+            compiling.warm_cache(list(filter(compiling.is_compiled_in, cases)), workers)
+        console.print(f"Compiling ahead took {time.perf_counter() - started:.0f} s.", style="dim")
+
+    rows = _Rows(console, cases, names)
+    results: list[Result] = []
+    for case in cases:
+        results.append(measure(case, names, args.budget / 1000))
+        rows.add(results[-1])
+        report["complete"] = len(results) == len(cases)
+        report["summary"] = list(map(dataclasses.asdict, summarize(results)))
+        report["rows"] = list(map(_as_json, results))
+        _shared.write_json(args.json, report)
+
+    if summaries := summarize(results):
+        columns = ("work", "cases", "geometric mean", "least", "target", "result")
+        _shared.print_table(console, columns, map(_summary_cells, summaries))
+    if args.plot:
+        chart.draw(results, f"{headline} Command: {report['command']}", args.plot)
+    failed = sum(bool(result.problems) for result in results)
+    seconds = time.perf_counter() - started
+    console.print(f"{len(results)} cases in {seconds:.0f} s; {failed} failed.")
+    return 1 if failed else 0
