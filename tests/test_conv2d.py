@@ -230,6 +230,12 @@ def test_a_compiled_graph_follows_the_precision_switch(cuda, conv_precision):
 class TestKernelQuery:
     ask = staticmethod(partial(_C.conv_kernel, assume_h100=True))
 
+    @pytest.mark.parametrize(("family", "channels"), FAMILIES.items())
+    def test_names_the_family(self, family, channels):
+        inputs, outputs = channels
+        shapes = (2, inputs, 9, 9), (outputs, inputs, 3, 3)
+        assert self.ask(*shapes, torch.bfloat16) == (family, None)
+
     @pytest.mark.parametrize(
         ("dtype", "options", "cause"),
         [

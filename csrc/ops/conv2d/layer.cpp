@@ -212,7 +212,7 @@ Plan plan_for(at::IntArrayRef input, at::IntArrayRef weight, const Geometry& geo
     }
     // An empty batch launches no tuned kernel, but fits wherever a batch of one would.
     problem.input.n = std::max<int64_t>(problem.input.n, 1);
-    return {problem, {Family::kNone, "this build has no tuned convolution"}};
+    return {problem, choose(problem, gpu)};
   } else {
     return no_plan("torch_naive_ops was built without CUDA");
   }

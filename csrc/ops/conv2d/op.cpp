@@ -49,6 +49,10 @@ Tensor forward_kernel(const Tensor& input, const Tensor& weight, const optional<
            },
            [&](const Context& context) {
              if (output.numel() == 0) return;
+             tuned_forward(
+                 plan.problem,
+                 {view_of(input), view_of(weight), view_of(bias), view_of(output), nullptr},
+                 context);
            },
            plan.why_not(), plan.choice.text);
   return output;
@@ -90,6 +94,16 @@ Triple backward_kernel(const Tensor& grad_output, const Tensor& input, const Ten
   call.run([&] { in_one_dtype(formula_backward); }, naive,
            [&](const Context& context) {
              if (grad_output.numel() == 0) return naive(context);  // It writes the zeros.
+             tuned_backward(plan.problem,
+                            {view_of(grad_output),
+                             view_of(input),
+                             view_of(weight),
+                             {},
+                             nullptr,
+                             view_of(grads.input),
+                             view_of(grads.weight),
+                             view_of(grads.bias)},
+                            context);
            },
            plan.why_not(), plan.choice.text);
   return {std::move(grads.input), std::move(grads.weight), std::move(grads.bias)};

@@ -119,6 +119,9 @@ Pair forward_kernel(const Tensor& input, const Tensor& weight, const optional<Te
       call, block, input, weight,
       [&](const Problem& problem, const Context& context) {
         auto* winners = positions.defined() ? positions.mutable_data_ptr<uint8_t>() : nullptr;
+        tuned_forward(problem,
+                      {view_of(input), view_of(weight), view_of(bias), view_of(output), winners},
+                      context);
       },
       [&] {
         const auto [values, winners] =
@@ -154,6 +157,11 @@ Triple backward_kernel(const Tensor& grad_output, const Tensor& input, const Ten
       [&](const Problem& problem, const Context& context) {
         const Tensor dense =
             block.fusion.pool ? positions.contiguous(MemoryFormat::ChannelsLast) : positions;
+        tuned_backward(problem,
+                       {view_of(grad_output), view_of(input), view_of(weight), view_of(output),
+                        dense.defined() ? dense.const_data_ptr<uint8_t>() : nullptr,
+                        view_of(grads.input), view_of(grads.weight), view_of(grads.bias)},
+                       context);
       },
       [&] {
         const Gradients computed = composed_backward(block, grad_output, input, weight, output,
