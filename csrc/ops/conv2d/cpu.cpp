@@ -18,6 +18,9 @@ using at::Tensor;
 
 constexpr int64_t kChunkElements = 1 << 20;
 constexpr int64_t kMinChunkRows = 64;
+// BLAS may add a narrow product's terms one by one, so a chunk also bounds the weight gradient's
+// float32 sums. The chunks' own sums are added in float64.
+constexpr int64_t kMaxChunkRows = 512;
 
 // Dense (N, H, W, C), in float32 or float64. The same memory if the image is already so.
 Tensor pixel_major(const Tensor& image) {
@@ -51,7 +54,8 @@ class Patches {
         pixels_(output_size[0] * output_h_ * output_w_),
         group_length_(kernel_h_ * kernel_w_ * channels_),
         row_length_(geometry.groups * group_length_),
-        chunk_rows_(std::min(std::max(kChunkElements / row_length_, kMinChunkRows), pixels_)),
+        chunk_rows_(std::min(std::clamp(kChunkElements / row_length_, kMinChunkRows, kMaxChunkRows),
+                             pixels_)),
         table_(at::empty({chunk_rows_, row_length_}, filters.options())) {}
 
   // Calls body() for each chunk.
@@ -169,11 +173,15 @@ void im2col_backward(const Geometry& geometry, const Tensor& grad_output, const 
     store(result, gradients.input);
   }
   if (gradients.weight.defined()) {
-    const Tensor image = pixel_major(input), result = at::zeros(filters.sizes(), grad.options());
+    const Tensor image = pixel_major(input),
+                 result = at::zeros(filters.sizes(), grad.options().dtype(at::kDouble));
     const Tensor sums = filter_matrices(result, geometry.groups);
+    const Tensor chunk_sums = at::empty(sums.sizes(), grad.options());
     patches.for_each_chunk([&] {
       patches.gather_from(image);
-      sums.baddbmm_(patches.matrices_in(grad).transpose(1, 2), patches.matrices());
+      chunk_sums.baddbmm_(patches.matrices_in(grad).transpose(1, 2), patches.matrices(),
+                          /*beta=*/0);
+      sums.add_(chunk_sums);
     });
     store(result, gradients.weight);
   }
