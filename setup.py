@@ -7,6 +7,7 @@ kernels, GPU or no GPU. Anything less, or TNO_CPU_ONLY=1, gives a CPU-only exten
 import os
 import re
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -103,4 +104,11 @@ class Build(cpp_extension.BuildExtension):
         super().build_extensions()
 
 
-setup(ext_modules=[extension()], cmdclass={"build_ext": Build})
+# Left to itself, an editable install compiles everything again in a temporary folder.
+OBJECTS = f"build/temp.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+
+setup(
+    ext_modules=[extension()],
+    cmdclass={"build_ext": Build},
+    options={"build_ext": {"build_temp": OBJECTS}},
+)
