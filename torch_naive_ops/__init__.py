@@ -1,6 +1,7 @@
 """Naive and tuned CUDA kernels for PyTorch, each a real autograd op."""
 
 from . import nn, optim
+from .conversion import convert, explain
 from .functional import (
     conv2d,
     conv_block,
@@ -16,6 +17,8 @@ from .functional import (
 __all__ = [
     "conv2d",
     "conv_block",
+    "convert",
+    "explain",
     "leaky_relu",
     "max_pool2d",
     "mse_loss",

@@ -1,0 +1,1 @@
+"""The parts of the `train` command: the model, its data, the loop and the files it writes."""
