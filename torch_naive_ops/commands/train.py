@@ -1,0 +1,144 @@
+"""`train`: the autoencoder on our ops, beside plain torch from the same start."""
+
+import argparse
+import math
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Column, Table
+
+from ..training import data, loop, outputs
+from ..training.autoencoder import BATCH_SIZE
+from . import UsageError
+from ._shared import plain_console, why_no_gpu
+
+DEFAULT_STEPS = {"cuda": 2000, "cpu": 60}
+STEPS_BETWEEN_UPDATES = {"cuda": 50, "cpu": 1}
+MAX_BATCH_SIZE = 4096
+TABLE_ROWS = 10
+PICTURED_IMAGES = 10
+
+
+def _whole_number(least: int, most: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"expected a whole number from {least} to {most:,}, got {text!r}"
+            )
+        return int(text)
+
+    return parse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data",
+        nargs="?",
+        type=Path,
+        metavar="DATA",
+        help="a folder of images or of CIFAR-10 .bin batches "
+        "(default: 32x32 crops of scikit-image's photographs)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=_whole_number(1, 10**7),
+        metavar="N",
+        help="default: {cuda} on a GPU, {cpu} on the CPU".format(**DEFAULT_STEPS),
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("out"),
+        metavar="DIR",
+        help="where the pictures and the state_dict go (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--batch-size",
+        type=_whole_number(1, MAX_BATCH_SIZE),
+        default=BATCH_SIZE,
+        metavar="N",
+        help="default: %(default)s",
+    )
+    parser.add_argument(
+        "--seed",
+        type=_whole_number(0, 2**32 - 1),
+        default=0,
+        metavar="N",
+        help="sets the starting weights and the batches (default: %(default)s)",
+    )
+
+
+def _loss_table(ours: loop.Trainer, theirs: loop.Trainer) -> Table:
+    headers = ("steps", "our loss", "torch's loss")
+    table = Table(*(Column(header, justify="right") for header in headers))
+    steps = len(ours.losses)
+    span = math.ceil(steps / TABLE_ROWS)
+    for first in range(0, steps, span):
+        last = min(first + span, steps)
+        means = (statistics.fmean(trainer.losses[first:last]) for trainer in (ours, theirs))
+        table.add_row(f"{first + 1}-{last}", *(f"{mean:.6f}" for mean in means))
+    return table
+
+
+def _speeds(ours: loop.Trainer, theirs: loop.Trainer) -> str:
+    # The median leaves out the first steps, which load kernels.
+    our_time, their_time = (statistics.median(trainer.step_seconds) for trainer in (ours, theirs))
+    return (
+        f"Wall time per step: ours {our_time * 1e3:,.2f} ms, torch {their_time * 1e3:,.2f} ms "
+        f"({their_time / our_time:.2f}x torch's speed)."
+    )
+
+
+def _write_results(
+    ours: loop.Trainer, theirs: loop.Trainer, images: torch.Tensor, folder: Path
+) -> list[Path]:
+    checkpoint, picture, curves = (
+        folder / name for name in (outputs.CHECKPOINT, outputs.PICTURE, outputs.CURVES)
+    )
+    outputs.write_checkpoint(ours.model, checkpoint)
+    picks = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+    originals = loop.to_unit_range(images[picks[:PICTURED_IMAGES]])
+    with torch.no_grad():
+        outputs.write_picture(originals, ours.model(originals), picture)
+    outputs.write_curves({"ours": ours.losses, "torch": theirs.losses}, curves)
+    return [checkpoint, picture, curves]
+
+
+def run(args: argparse.Namespace) -> int:
+    console = plain_console()
+    dataset = data.read_dataset(args.data) if args.data else data.bundled_photographs()
+    outputs.prepare_folder(args.out)
+    no_gpu = why_no_gpu(None)
+    device = torch.device("cpu" if no_gpu else "cuda")
+    device_name = f"the CPU ({no_gpu})" if no_gpu else torch.cuda.get_device_name()
+    steps = args.steps or DEFAULT_STEPS[device.type]
+    console.print(f"Data: {dataset.description}.")
+    console.print(f"Training on {device_name}: {steps:,} steps of {args.batch_size} images.")
+
+    images = dataset.images.to(device)
+    ours, theirs = loop.our_trainer(args.seed, device), loop.torch_trainer(args.seed, device)
+    at_once = STEPS_BETWEEN_UPDATES[device.type]
+    # No refresh thread, which would take time from the steps being measured.
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, auto_refresh=False) as progress:
+        task = progress.add_task("loss", total=steps)
+        try:
+            for batches in loop.random_batches(images, steps, args.batch_size, args.seed, at_once):
+                ours.train(batches)
+                theirs.train(batches)
+                status = f"loss {ours.losses[-1]:.5f} (torch {theirs.losses[-1]:.5f})"
+                progress.update(task, advance=len(batches), description=status, refresh=True)
+        except torch.OutOfMemoryError as error:
+            raise UsageError("the GPU is out of memory; try a smaller --batch-size") from error
+
+    console.print(_loss_table(ours, theirs))
+    console.print(_speeds(ours, theirs))
+    if not math.isfinite(ours.losses[-1]):
+        console.print("The training diverged, so nothing was written.")
+        return 1
+    written = _write_results(ours, theirs, images, args.out)
+    console.print(f"Wrote {', '.join(map(str, written))}.")
+    return 0
