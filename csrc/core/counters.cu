@@ -36,9 +36,10 @@ class Pool {
   uint32_t* lend(const Owner& owner, int count) {
     if (const auto found = lent_.find(owner); found != lent_.end()) return found->second;
     if (used_ + count > kPooledCounters) return nullptr;
-    void* start = nullptr;
-    check_cuda(cudaGetSymbolAddress(&start, counter_pool), "finding the counters");
-    uint32_t* counters = static_cast<uint32_t*>(start) + used_;
+    if (start_ == nullptr) {
+      check_cuda(cudaGetSymbolAddress(&start_, counter_pool), "finding the counters");
+    }
+    uint32_t* counters = static_cast<uint32_t*>(start_) + used_;
     lent_.emplace(owner, counters);
     used_ += count;
     return counters;
@@ -46,6 +47,7 @@ class Pool {
 
  private:
   std::map<Owner, uint32_t*> lent_;
+  void* start_ = nullptr;
   int used_ = 0;
 };
 

@@ -26,6 +26,17 @@ void with_position_type(const Window& window, const Body& body) {
   positions_fit_a_byte(window) ? body(uint8_t{}) : body(int64_t{});
 }
 
+// The same as ?:, which a CPU compiler makes a branch that the data then mispredicts.
+template <class T>
+TNO_HOST_DEVICE T pick(bool condition, T if_true, T if_false) {
+#ifdef __CUDA_ARCH__
+  return condition ? if_true : if_false;
+#else
+  const T choices[] = {if_false, if_true};
+  return choices[condition];
+#endif
+}
+
 // The running winner of a window whose cells are offered in row order.
 template <class F, class P>
 struct Leader {
@@ -34,8 +45,8 @@ struct Leader {
 
   TNO_HOST_DEVICE void offer(F candidate, P candidate_position) {
     const bool leads = takes_pool_lead(candidate, value);
-    value = leads ? candidate : value;
-    position = leads ? candidate_position : position;
+    value = pick(leads, candidate, value);
+    position = pick(leads, candidate_position, position);
   }
 };
 
@@ -68,11 +79,11 @@ struct Route {
 
   TNO_HOST_DEVICE void operator()(const Dims4& at) const {
     const int64_t h = at.h / window.h, w = at.w / window.w;
-    const int64_t position = at.h % window.h * window.w + at.w % window.w;
+    const auto position = static_cast<P>(at.h % window.h * window.w + at.w % window.w);
     T gradient = narrow<T>(0.0F);
     if (h < grad_output.size.h && w < grad_output.size.w) {
-      const T offered = grad_output.at<T>(at.n, at.c, h, w);
-      gradient = positions.at<P>(at.n, at.c, h, w) == position ? offered : gradient;
+      const bool won = positions.at<P>(at.n, at.c, h, w) == position;
+      gradient = pick(won, grad_output.at<T>(at.n, at.c, h, w), gradient);
     }
     written.at<T>(at.n, at.c, at.h, at.w) = gradient;
   }

@@ -65,20 +65,44 @@ const char* why_not_tuned(const Reduction& reduction) {
   return "operands that span 2^31 elements must be dense, aligned and in one layout";
 }
 
-void cpu_loss(const Reduction& reduction) {
-  const int64_t length = run_length(reduction.map.count);
-  const int64_t runs = ceil_div(reduction.map.count, length);
+// Flat operands get plain loops, which the compiler vectorises.
+
+template <class A, class B>
+double flat_sum(const A* input, const B* target, int64_t count) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t i = 0; i < count; ++i) sum += SquaredError{}(widen(input[i]), widen(target[i]));
+  return sum;
+}
+
+void cpu_loss(const Reduction& job, Backend backend) {
+  const int64_t length = run_length(job.map.count), runs = ceil_div(job.map.count, length);
   std::vector<double> sums(runs);
-  with_pair(reduction, kCpuTypes, [&]<class A, class B>(A, B) {
-    cpu_for_each(runs, SumRun<A, B>{reduction, length, sums.data()}, length);
-    FinishLoss<A>{reduction, runs, sums.data()}(0);
+  with_pair(job, kCpuTypes, [&]<class A, class B>(A, B) {
+    const auto sum_flat_run = [&](int64_t run) {
+      const int64_t begin = run * length;
+      sums[run] = flat_sum(job.data<A>(kInput) + begin, job.data<B>(kTarget) + begin,
+                           std::min(length, job.map.count - begin));
+    };
+    if (backend != Backend::kNaive && is_flat(job.map)) {
+      cpu_for_each(runs, sum_flat_run, length);
+    } else {
+      cpu_for_each(runs, SumRun<A, B>{job, length, sums.data()}, length);
+    }
+    FinishLoss<A>{job, runs, sums.data()}(0);
   });
 }
 
-void cpu_loss_backward(const Reduction& reduction) {
-  with_pair(reduction, kCpuTypes, [&]<class A, class B>(A, B) {
-    cpu_for_ranges(reduction.map.count, 1, [&](int64_t begin, int64_t end) {
-      LossGradient<A, B>{reduction, reduction.gradient()}(begin, end);
+void cpu_loss_backward(const Reduction& job, Backend backend) {
+  with_pair(job, kCpuTypes, [&]<class A, class B>(A, B) {
+    const LossGradient<A, B> formula{job, job.gradient()};
+    if (backend == Backend::kNaive || !is_flat(job.map)) {
+      return cpu_for_ranges(job.map.count, 1, formula);
+    }
+    cpu_for_each(job.map.count, [result = job.data<A>(kGradInput), input = job.data<A>(kInput),
+                                 target = job.data<B>(kTarget), gradient = formula.gradient,
+                                 grad_output = job.grad_output<A>()](int64_t i) {
+      result[i] = narrow<A>(gradient(widen(input[i]), widen(target[i]), grad_output));
     });
   });
 }
@@ -100,7 +124,8 @@ Tensor forward_kernel(const Tensor& input, const Tensor& target, string_view red
   }
   Tensor loss = allocate(input, {}, at::MemoryFormat::Contiguous, dtype);
   const Reduction job = describe(leader(input, target), input, target, reduction, loss);
-  call.run([&] { cpu_loss(job); }, [&](const Context& context) { naive_loss(job, context); },
+  call.run([&] { cpu_loss(job, call.backend()); },
+           [&](const Context& context) { naive_loss(job, context); },
            [&](const Context& context) { tuned_loss(job, context); }, why_not_tuned(job));
   return loss;
 }
@@ -124,7 +149,7 @@ Tensor backward_kernel(const Tensor& grad_output, const Tensor& input, const Ten
     return grad_input;
   }
   const Reduction job = describe(grad_input, input, target, reduction, grad_output);
-  call.run([&] { cpu_loss_backward(job); },
+  call.run([&] { cpu_loss_backward(job, call.backend()); },
            [&](const Context& context) { naive_loss_backward(job, context); },
            [&](const Context& context) { tuned_loss_backward(job, context); }, why_not_tuned(job));
   return grad_input;
