@@ -209,6 +209,6 @@ class AdamW(Adam):
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         for group in self.param_groups:  # Even if the state came from a plain Adam.
             group["decoupled_weight_decay"] = True
