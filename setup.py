@@ -97,6 +97,9 @@ class Build(cpp_extension.BuildExtension):
     """Keeps each source's suffix in its object's name, so naive.cu and naive.cpp can coexist."""
 
     def build_extensions(self) -> None:
+        # Left to itself, an editable install compiles everything again in a temporary folder.
+        self.build_temp = f"build/temp.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
+
         def object_filenames(files: list[str], output_dir: str = "", **_: object) -> list[str]:
             return [os.path.join(output_dir, f"{file}.o") for file in files]
 
@@ -104,11 +107,4 @@ class Build(cpp_extension.BuildExtension):
         super().build_extensions()
 
 
-# Left to itself, an editable install compiles everything again in a temporary folder.
-OBJECTS = f"build/temp.{sysconfig.get_platform()}-{sys.implementation.cache_tag}"
-
-setup(
-    ext_modules=[extension()],
-    cmdclass={"build_ext": Build},
-    options={"build_ext": {"build_temp": OBJECTS}},
-)
+setup(ext_modules=[extension()], cmdclass={"build_ext": Build})

@@ -158,7 +158,7 @@ def _print_row(row: Row, results: Results) -> None:
         speed = f"{peer / result['gpu_us']:.2f}x" if peer and gpu else ""
         error = "" if result["error"] is None else f"{result['error']:.1e}"
         lines.append((name, gpu, speed, wall, peak, error, result.get("failure", "")[:80]))
-    columns = ("", "GPU us", "vs compile", "wall us", "peak MB", "error", "")
+    columns = ("", "GPU us", "speed-up", "wall us", "peak MB", "error", "")
     _shared.print_table(console, columns, lines)
     for name, result in results.items():
         for kernel, microseconds in result.get("kernels") or ():

@@ -59,7 +59,8 @@ def test_the_picture_has_originals_above_reconstructions(tmp_path):
 
 
 def test_the_loss_follows_torchs(device, photographs):
-    steps, batch_size, tolerance = (4, 2, 1e-3) if device == "cpu" else (30, BATCH_SIZE, 5e-2)
+    # TF32 rounding alone parts two runs by about 0.5% in 12 steps, and by more after that.
+    steps, batch_size, tolerance = (4, 2, 1e-3) if device == "cpu" else (12, BATCH_SIZE, 2e-2)
     trainers = [make(0, torch.device(device)) for make in (loop.our_trainer, loop.torch_trainer)]
     for batches in loop.random_batches(photographs.to(device), steps, batch_size, 0, at_once=3):
         for trainer in trainers:

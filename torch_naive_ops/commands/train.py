@@ -15,7 +15,7 @@ from ..training.autoencoder import BATCH_SIZE
 from . import UsageError
 from ._shared import plain_console, why_no_gpu
 
-DEFAULT_STEPS = {"cuda": 2000, "cpu": 60}
+DEFAULT_STEPS = {"cuda": 2000, "cpu": 100}
 STEPS_BETWEEN_UPDATES = {"cuda": 50, "cpu": 1}
 MAX_BATCH_SIZE = 4096
 TABLE_ROWS = 10

@@ -1,0 +1,99 @@
+"""Which layers backend="auto" leaves with torch on an H100. No GPU is needed to ask."""
+
+import functools
+
+import pytest
+import torch
+from conversion_checks import conv
+from torch import nn
+
+import torch_naive_ops as tno
+from torch_naive_ops._extension import _C
+from torch_naive_ops.conversion.planning import Situation
+from torch_naive_ops.conversion.schedule import remembered_schedule
+from torch_naive_ops.training.autoencoder import autoencoder
+
+
+@pytest.fixture(autouse=True)
+def _as_if_on_h100(monkeypatch):
+    """Plans on the CPU follow the rules for an H100."""
+    if not _C.build_info()["cuda"]:
+        pytest.skip("the extension was built without CUDA, so it has no tuned kernels to ask about")
+
+    def weighs_speed(situation):
+        return situation.fallback and situation.backend == "auto"
+
+    monkeypatch.setattr(Situation, "weighs_speed", weighs_speed)
+    monkeypatch.setattr(_C, "conv_kernel", functools.partial(_C.conv_kernel, assume_h100=True))
+    remembered_schedule.cache_clear()
+    yield
+    remembered_schedule.cache_clear()
+
+
+def ops_of(layers, side=16, channels=8, dtype=torch.float32, **options):
+    model = tno.convert(nn.Sequential(*layers).to(dtype), **options)
+    image = torch.rand(1, channels, side, side, dtype=dtype)
+    return [row.runs_on for row in tno.explain(model, image).rows]
+
+
+def test_the_whole_autoencoder_is_ours():
+    assert set(ops_of(autoencoder(), side=32, channels=3)) == {"conv_block"}
+
+
+@pytest.mark.parametrize(
+    "options", [{"stride": 2}, {"groups": 2}, {"outputs": 12}, {"kernel_size": 7, "padding": 3}]
+)
+def test_a_conv_with_no_tuned_kernel_stays_with_torch(options):
+    layers = [conv(**options), nn.ReLU(), nn.MaxPool2d(2)]
+    assert ops_of(layers)[0] == "torch"
+    assert "torch" not in ops_of(layers, fallback=False)
+    assert "torch" not in ops_of(layers, backend="naive")
+
+
+def test_float64_stays_with_torch():
+    assert ops_of([conv(), nn.ReLU()], dtype=torch.float64) == ["torch", "torch"]
+
+
+def test_the_tf32_switch_is_read_on_every_call(monkeypatch):
+    model, image = tno.convert(conv()), torch.rand(1, 8, 16, 16)
+    assert tno.explain(model, image).rows[0].runs_on == "conv_block"
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    assert tno.explain(model, image).rows[0].runs_on == "torch"
+    with torch.autocast("cpu", torch.bfloat16):
+        assert tno.explain(model, image).rows[0].runs_on == "conv_block"
+
+
+def test_before_a_batchnorm_we_only_take_what_saves_a_pass():
+    def layers(**options):
+        return [conv(**options), nn.BatchNorm2d(8), nn.ReLU(inplace=True)]
+
+    assert ops_of(layers(bias=False)) == ["torch", "torch", "torch"]
+    assert ops_of([nn.MaxPool2d(2), *layers(bias=False)])[:2] == ["max_pool2d", "torch"]
+    assert ops_of(layers(bias=True)) == ["conv_block", "torch", "torch"]
+    assert ops_of(layers(inputs=3, bias=False), channels=3)[0] == "conv_block"
+    channels_last = nn.Sequential(*layers(bias=False)).to(memory_format=torch.channels_last)
+    assert ops_of(channels_last)[0] == "conv_block"
+
+
+@pytest.mark.parametrize(("side", "op"), [(4, "torch"), (7, "conv_block"), (14, "conv_block")])
+def test_an_image_far_smaller_than_a_tile_stays_with_torch(side, op):
+    assert ops_of([conv(), nn.ReLU()], side=side) == [op, op]
+
+
+def test_only_2x2_windows_are_taken():
+    layers = [nn.MaxPool2d(2), nn.Upsample(scale_factor=3), nn.MaxPool2d(3)]
+    assert ops_of(layers) == ["max_pool2d", "torch", "torch"]
+
+
+def test_torch_compile_traces_the_rule():
+    graphs = []
+    model = tno.convert(nn.Sequential(conv(), nn.ReLU(), conv(stride=2)))
+
+    def record(graph_module, _):
+        graphs.append(graph_module.code)
+        return graph_module
+
+    image = torch.rand(2, 8, 16, 20)
+    compiled = torch.compile(model, backend=record, fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(image), model(image))
+    assert (graphs[0].count("naive_ops.conv_block"), graphs[0].count("torch.conv2d")) == (1, 1)
