@@ -54,6 +54,17 @@ TNO_HOST_DEVICE double whole_power(double base, uint32_t exponent) {
   return power;
 }
 
+// a * b + c. Left to itself, nvcc chooses afresh in each kernel which product of a sum to fuse, and
+// a step's last bit would then depend on the dtype, the alignment and the number of parameters.
+template <class F>
+TNO_HOST_DEVICE F multiply_add(F a, F b, F c) {
+#ifdef __CUDA_ARCH__
+  return std::fma(a, b, c);
+#else
+  return a * b + c;  // Without the instruction, std::fma is a slow library call.
+#endif
+}
+
 // What all the elements of a parameter share at one step. Worked out in float64, as torch does.
 template <class F>
 struct Rule {
@@ -83,15 +94,16 @@ struct Rule {
   TNO_HOST_DEVICE void update(F& value, F& grad, F& exp_avg, F& exp_avg_sq, F& max_exp_avg_sq,
                               bool amsgrad) const {
     grad *= unscale;
-    const F g = coupled_decay != 0 ? sign * grad + coupled_decay * value : sign * grad;
+    const F g = coupled_decay != 0 ? multiply_add(coupled_decay, value, sign * grad) : sign * grad;
     const F gap = g - exp_avg;  // torch's lerp starts from the nearer end.
-    exp_avg = one_minus_beta1 < F(0.5) ? exp_avg + one_minus_beta1 * gap : g - beta1 * gap;
-    exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * g * g;
+    exp_avg = one_minus_beta1 < F(0.5) ? multiply_add(one_minus_beta1, gap, exp_avg)
+                                       : multiply_add(-beta1, gap, g);
+    exp_avg_sq = multiply_add(one_minus_beta2 * g, g, beta2 * exp_avg_sq);
     // As torch.maximum: a NaN on either side stays.
     const bool keeps_maximum = max_exp_avg_sq > exp_avg_sq || max_exp_avg_sq != max_exp_avg_sq;
     max_exp_avg_sq = amsgrad && keeps_maximum ? max_exp_avg_sq : exp_avg_sq;
     const F denominator = std::sqrt(max_exp_avg_sq) / correction2_root + eps;
-    value = value * decay_factor - step_size * (exp_avg / denominator);
+    value = multiply_add(-step_size, exp_avg / denominator, value * decay_factor);
   }
 };
 
