@@ -9,6 +9,7 @@ from layouts import DTYPES, assert_same, backends, layouts, require_gpu_memory, 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_naive_ops as tno
+from torch_naive_ops._extension import _C
 
 REDUCTIONS = ["mean", "sum", "none"]
 TOLERANCE = {torch.float64: 1e-14, torch.float32: 1e-6, torch.float16: 6e-4, torch.bfloat16: 4e-3}
@@ -101,6 +102,16 @@ def test_autocast_needs_no_casts_and_keeps_the_inputs_layout(device):
         (grad,) = torch.autograd.grad(tno.mse_loss(input, target), input, one)
     assert called == ["naive_ops::_mse_loss", "naive_ops::_mse_loss_backward"]
     assert grad.stride() == input.stride()
+
+
+def test_both_gradients_take_one_pass_and_equal_each_alone(device):
+    operands = [torch.randn(5003, device=device, requires_grad=True) for _ in range(2)]
+    loss = tno.mse_loss(*operands)
+    _C.start_kernel_log()
+    together = torch.autograd.grad(loss, operands, retain_graph=True)
+    assert len(_C.stop_kernel_log()) == 1
+    for operand, grad in zip(operands, together, strict=True):
+        assert_same(torch.autograd.grad(loss, operand, retain_graph=True)[0], grad)
 
 
 def test_float16_does_not_overflow_on_the_way(device):

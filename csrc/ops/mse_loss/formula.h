@@ -40,6 +40,7 @@ struct Reduction {
   double divisor;         // The number of elements for a mean, 1 for a sum.
   void* scalar;           // The loss, or in the backward pass its gradient.
   bool scalar_is_narrow;  // It has the operands' 16-bit type, and not the type computed in.
+  void* grad_target;      // Null unless it is wanted too. It has the strides of kGradInput.
 
   template <class T>
   TNO_HOST_DEVICE T* data(int operand) const {
@@ -138,13 +139,19 @@ struct LossGradient {
   TNO_HOST_DEVICE void operator()(int64_t begin, int64_t end) const {
     const Compute<A> grad_output = reduction.grad_output<A>();
     walk(reduction.map, begin, end, [&](const int64_t* at) {
-      reduction.data<A>(kGradInput)[at[kGradInput]] =
-          narrow<A>(gradient(widen(reduction.data<A>(kInput)[at[kInput]]),
-                             widen(reduction.data<B>(kTarget)[at[kTarget]]), grad_output));
+      write(at[kGradInput], reduction.data<A>(kInput)[at[kInput]],
+            reduction.data<B>(kTarget)[at[kTarget]], grad_output);
     });
   }
 
   TNO_HOST_DEVICE void operator()(int64_t index) const { (*this)(index, index + 1); }
+
+  TNO_HOST_DEVICE void write(int64_t offset, A input, B target, Compute<A> grad_output) const {
+    const Compute<A> a = widen(input), b = widen(target);
+    reduction.data<A>(kGradInput)[offset] = narrow<A>(gradient(a, b, grad_output));
+    if (reduction.grad_target == nullptr) return;
+    static_cast<B*>(reduction.grad_target)[offset] = narrow<B>(gradient(b, a, grad_output));
+  }
 };
 
 // Without a reduction, the maps are (output, input, target) and then grad_output, in one dtype.

@@ -1,6 +1,7 @@
 // mse_loss. The public op settles shapes and dtypes; the two behind it take operands of one shape.
 #include <ATen/ExpandUtils.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "binding/map.h"
@@ -57,7 +58,8 @@ Reduction describe(const Tensor& first, const Tensor& input, const Tensor& targe
           dtype_of(target.scalar_type()),
           reduction == "mean" ? static_cast<double>(input.numel()) : 1,
           scalar.data_ptr(),
-          scalar.element_size() == 2};
+          scalar.element_size() == 2,
+          nullptr};
 }
 
 const char* why_not_tuned(const Reduction& reduction) {
@@ -99,11 +101,15 @@ void cpu_loss_backward(const Reduction& job, Backend backend) {
     if (backend == Backend::kNaive || !is_flat(job.map)) {
       return cpu_for_ranges(job.map.count, 1, formula);
     }
-    cpu_for_each(job.map.count, [result = job.data<A>(kGradInput), input = job.data<A>(kInput),
-                                 target = job.data<B>(kTarget), gradient = formula.gradient,
-                                 grad_output = job.grad_output<A>()](int64_t i) {
-      result[i] = narrow<A>(gradient(widen(input[i]), widen(target[i]), grad_output));
-    });
+    const auto write = [&]<class T>(T* result, const T* own, const auto* other) {
+      cpu_for_each(job.map.count,
+                   [=, gradient = formula.gradient, grad_output = job.grad_output<A>()](int64_t i) {
+                     result[i] = narrow<T>(gradient(widen(own[i]), widen(other[i]), grad_output));
+                   });
+    };
+    write(job.data<A>(kGradInput), job.data<A>(kInput), job.data<B>(kTarget));
+    if (job.grad_target == nullptr) return;
+    write(static_cast<B*>(job.grad_target), job.data<B>(kTarget), job.data<A>(kInput));
   });
 }
 
@@ -130,9 +136,27 @@ Tensor forward_kernel(const Tensor& input, const Tensor& target, string_view red
   return loss;
 }
 
-// The input's gradient, in the input's dtype and layout.
-Tensor backward_kernel(const Tensor& grad_output, const Tensor& input, const Tensor& target,
-                       string_view reduction, string_view backend) {
+// Writes the input's gradient and, for a reduced loss, the target's if that is defined.
+void run_backward(const Call& call, const Tensor& grad_output, const Tensor& input,
+                  const Tensor& target, string_view reduction, const Tensor& grad_input,
+                  const Tensor& grad_target = {}) {
+  if (!is_reduced(reduction)) {
+    const auto map = [&] { return map_of(kOp, {grad_input, input, target, grad_output}); };
+    return call.run([&] { cpu_map<3>(map(), ErrorGradient{2}); },
+                    [&](const Context& context) { naive_errors_backward(map(), context); },
+                    [&](const Context& context) { tuned_errors_backward(map(), context); });
+  }
+  Reduction job = describe(grad_input, input, target, reduction, grad_output);
+  if (grad_target.defined()) job.grad_target = grad_target.data_ptr();
+  call.run([&] { cpu_loss_backward(job, call.backend()); },
+           [&](const Context& context) { naive_loss_backward(job, context); },
+           [&](const Context& context) { tuned_loss_backward(job, context); }, why_not_tuned(job));
+}
+
+// The input's gradient and, if `both`, the target's, each in its operand's dtype and layout.
+std::vector<Tensor> backward_kernel(const Tensor& grad_output, const Tensor& input,
+                                    const Tensor& target, string_view reduction, bool both,
+                                    string_view backend) {
   const Call call(kOp, backend, input);
   const bool reduced = is_reduced(reduction);
   check_operands(call, input, target, grad_output.scalar_type(), reduced);
@@ -140,19 +164,17 @@ Tensor backward_kernel(const Tensor& grad_output, const Tensor& input, const Ten
   const c10::SymIntArrayRef sizes = reduced ? c10::SymIntArrayRef() : input.sym_sizes();
   TNO_EXPECT(grad_output.sym_sizes() == sizes, kOp, "grad_output to have shape ", sizes, ", got ",
              grad_output.sym_sizes());
-  Tensor grad_input = allocate_like(input);
-  if (!reduced) {
-    const auto map = [&] { return map_of(kOp, {grad_input, input, target, grad_output}); };
-    call.run([&] { cpu_map<3>(map(), ErrorGradient{2}); },
-             [&](const Context& context) { naive_errors_backward(map(), context); },
-             [&](const Context& context) { tuned_errors_backward(map(), context); });
-    return grad_input;
+  std::vector<Tensor> grads{allocate_like(input)};
+  if (both) grads.push_back(allocate_like(target));
+  if (input.is_meta()) return grads;
+  if (both && reduced && grads[0].strides() == grads[1].strides()) {
+    run_backward(call, grad_output, input, target, reduction, grads[0], grads[1]);
+    return grads;
   }
-  const Reduction job = describe(grad_input, input, target, reduction, grad_output);
-  call.run([&] { cpu_loss_backward(job, call.backend()); },
-           [&](const Context& context) { naive_loss_backward(job, context); },
-           [&](const Context& context) { tuned_loss_backward(job, context); }, why_not_tuned(job));
-  return grad_input;
+  run_backward(call, grad_output, input, target, reduction, grads[0]);
+  // NOLINTNEXTLINE(readability-suspicious-call-argument): the loss is symmetric.
+  if (both) run_backward(call, grad_output, target, input, reduction, grads[1]);
+  return grads;
 }
 
 // Autograd
@@ -168,34 +190,37 @@ struct Loss : torch::autograd::Function<Loss> {
 
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list operands = ctx->get_saved_variables();
+    const size_t first = ctx->needs_input_grad(0) ? 0 : 1;
     variable_list results(5);
-    for (size_t k = 0; k < 2; ++k) {
-      if (!ctx->needs_input_grad(k)) continue;
-      results[k] = call<backward_kernel>(grads[0], operands[k], operands[1 - k],
-                                         ctx->saved_data["reduction"].toStringView(),
-                                         ctx->saved_data["backend"].toStringView());
-    }
+    std::ranges::move(call<backward_kernel>(grads[0], operands[first], operands[1 - first],
+                                            ctx->saved_data["reduction"].toStringView(),
+                                            first == 0 && ctx->needs_input_grad(1),
+                                            ctx->saved_data["backend"].toStringView()),
+                      &results[first]);
     return results;
   }
 };
 
 struct LossBackward : torch::autograd::Function<LossBackward> {
-  static Tensor forward(AutogradContext* ctx, const Tensor& grad_output, const Tensor& input,
-                        const Tensor& target, string_view reduction, string_view backend) {
+  static variable_list forward(AutogradContext* ctx, const Tensor& grad_output, const Tensor& input,
+                               const Tensor& target, string_view reduction, bool both,
+                               string_view backend) {
     ctx->save_for_backward({grad_output, input, target});
     ctx->saved_data["reduction"] = reduction;
-    return call_below_autograd<backward_kernel>(grad_output, input, target, reduction, backend);
+    return call_below_autograd<backward_kernel>(grad_output, input, target, reduction, both,
+                                                backend);
   }
 
-  // The result was scale * (input - target) * grad_output.
+  // The results were scale * (input - target) * grad_output and its negative.
   static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
     const variable_list saved = ctx->get_saved_variables();
     const Tensor &grad_output = saved[0], &input = saved[1], &target = saved[2];
     const string_view reduction = ctx->saved_data["reduction"].toStringView();
     const at::ScalarType wide = c10::promoteTypes(grad_output.scalar_type(), at::kFloat);
-    Tensor scaled = grads[0].to(wide).mul(2);
+    Tensor scaled =
+        (grads.size() == 2 ? grads[0].to(wide).sub(grads[1]) : grads[0].to(wide)).mul(2);
     if (reduction == "mean") scaled = scaled.div(input.sym_numel());
-    variable_list results(5);
+    variable_list results(6);
     if (ctx->needs_input_grad(0)) {
       results[0] = scaled.mul(input.to(wide).sub(target));
       if (reduction != "none") results[0] = results[0].sum();
@@ -251,7 +276,7 @@ TORCH_LIBRARY_FRAGMENT(naive_ops, library) {
   define<backward_kernel, LossBackward>(
       library,
       "_mse_loss_backward(Tensor grad_output, Tensor input, Tensor target, str reduction,"
-      " str backend) -> Tensor");
+      " bool both, str backend) -> Tensor[]");
   define_composite<mse_loss>(
       library,
       "mse_loss(Tensor input, Tensor target, str reduction='mean', *, str backend='auto')"

@@ -158,19 +158,23 @@ __global__ void __launch_bounds__(kThreads)
   release_next_kernel();
   const Share<A, B, Walk> share(reduction, walk, blockIdx.x);
   const Compute<A> grad_output = reduction.grad_output<A>();
-  const auto gradient_at = [&](A input, B target) {
-    return narrow<A>(gradient(widen(input), widen(target), grad_output));
-  };
-  A* grad_input = reduction.data<A>(kGradInput);
+  const auto store = [&]<class T>(T* result, const auto& own, const auto& other) {
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) {
-    Pack<A, Walk::kLanes> result;
-    result.fill([&](int lane) { return gradient_at(share.input[i][lane], share.target[i][lane]); });
-    if (share.live[i]) result.store(grad_input + share.at[i][kGradInput]);
+    for (int i = 0; i < kItems; ++i) {
+      Pack<T, Walk::kLanes> pack;
+      pack.fill([&](int lane) {
+        return narrow<T>(gradient(widen(own[i][lane]), widen(other[i][lane]), grad_output));
+      });
+      if (share.live[i]) pack.store(result + share.at[i][kGradInput]);
+    }
+  };
+  store(reduction.data<A>(kGradInput), share.input, share.target);
+  if (reduction.grad_target != nullptr) {
+    store(static_cast<B*>(reduction.grad_target), share.target, share.input);
   }
   if (const int64_t index = leftover(reduction, walk); index >= 0) {
-    grad_input[index] =
-        gradient_at(reduction.data<A>(kInput)[index], reduction.data<B>(kTarget)[index]);
+    LossGradient<A, B>{reduction, gradient}.write(index, reduction.data<A>(kInput)[index],
+                                                  reduction.data<B>(kTarget)[index], grad_output);
   }
 }
 
