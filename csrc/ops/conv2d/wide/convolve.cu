@@ -100,28 +100,39 @@ __device__ __forceinline__ void load_weights(const Params& p, const Shared& shar
   prefetch_tensor_map(&p.weights);
   await_data(p.weights_ready);
   RingCursor at{p.tiling.weight_stages};
-  const int taps = p.stencil.taps();
+  const int window = p.stencil.window;
+  const int stage_bytes = p.tiling.weight_stage_bytes;
   const int tiles = p.tiling.weights_stay ? p.tiling.blocks : p.tiling.tiles;
   for_each_slice<T>(p, tiles, [&](const Corner& corner, int input_plane, int channel) {
-    for (int tap = 0; tap < taps; ++tap, at.advance()) {
-      box_load(shared.weights + at.slot * kWeightStageBytes, &p.weights,
+    for (int row = 0; row < window; ++row, at.advance()) {
+      box_load(shared.weights + at.slot * stage_bytes, &p.weights,
                {channel, 0, 0, corner.channel / TapMatrices::kRowMultiple,
-                (corner.plane + input_plane) * taps + tap},
-               shared.rings.weights.begin_fill(at, kWeightStageBytes));
+                ((corner.plane + input_plane) * window + row) * window},
+               shared.rings.weights.begin_fill(at, stage_bytes));
     }
   });
 }
 
-template <class T, int Pixels, int Steps>
-__device__ __forceinline__ void multiply_tap(float (&sums)[Pixels / 2],
+// One row of taps. Calls `earlier_done` once all products before this row have finished.
+template <class T, int Pixels, int Steps, class Callback>
+__device__ __forceinline__ void multiply_row(float (&sums)[Pixels / 2],
                                              const Descriptor<kSliceBytes>& weights,
-                                             const Descriptor<kSliceBytes>& pixels) {
-  wgmma_fence();
+                                             const Descriptor<kSliceBytes>& pixels, int window,
+                                             const Callback& earlier_done) {
+  const auto multiply_tap = [&](int tap) {
+    wgmma_fence();
 #pragma unroll
-  for (int k = 0; k < Steps * kStepBytes; k += kStepBytes) {
-    wgmma<T, Pixels>(sums, weights.at(k), pixels.at(k), true);
-  }
-  wgmma_commit();
+    for (int k = 0; k < Steps * kStepBytes; k += kStepBytes) {
+      wgmma<T, Pixels>(sums, weights.at(tap * kTapBytes + k), pixels.at(tap * kSliceBytes + k),
+                       true);
+    }
+    wgmma_commit();
+  };
+  multiply_tap(0);
+  wgmma_wait<1>();
+  multiply_tap(1);
+  earlier_done();
+  if (window == kKernel) multiply_tap(2);
 }
 
 // Multiplies a tile. Calls `all_issued` as soon as the tensor cores can take other work.
@@ -132,7 +143,6 @@ __device__ __forceinline__ void multiply(float (&sums)[Pixels / 2], const Params
   constexpr int kSliceSteps = kSliceBytes / kStepBytes;
   const int window = p.stencil.window;
   const int line_bytes = (kStripWidth + window - 1) * kSliceBytes;
-  // A stage is released one tap late, when the products that read it are known to have finished.
   int spent_pixels = -1;
   int spent_weights = -1;
   const auto release_spent = [&] {
@@ -146,28 +156,21 @@ __device__ __forceinline__ void multiply(float (&sums)[Pixels / 2], const Params
   int steps_left = p.steps;
   do {
     shared.rings.pixels.await_filled(pixels);
-    const unsigned char* row = shared.pixels + pixels.slot * p.tiling.pixel_stage_bytes;
-    int tap = 0;
-    int column = 0;
+    const unsigned char* lines = shared.pixels + pixels.slot * p.tiling.pixel_stage_bytes;
+    int row = 0;
     do {
-      const Descriptor<kSliceBytes> a(shared.weights + weights.slot * kWeightStageBytes,
+      const Descriptor<kSliceBytes> a(shared.weights + weights.slot * p.tiling.weight_stage_bytes,
                                       8 * kSliceBytes);
-      const Descriptor<kSliceBytes> b(row + column * kSliceBytes, line_bytes);
+      const Descriptor<kSliceBytes> b(lines + row * p.tiling.images * line_bytes, line_bytes);
       shared.rings.weights.await_filled(weights);
       if (steps_left > kSliceSteps / 2) {
-        multiply_tap<T, Pixels, kSliceSteps>(sums, a, b);
+        multiply_row<T, Pixels, kSliceSteps>(sums, a, b, window, release_spent);
       } else {
-        multiply_tap<T, Pixels, kSliceSteps / 2>(sums, a, b);
+        multiply_row<T, Pixels, kSliceSteps / 2>(sums, a, b, window, release_spent);
       }
-      wgmma_wait<1>();
-      release_spent();
       if (!p.tiling.weights_stay) spent_weights = weights.slot;
       weights.advance();
-      if (++column == window) {
-        column = 0;
-        row += p.tiling.images * line_bytes;
-      }
-    } while (++tap < p.stencil.taps());
+    } while (++row < window);
     spent_pixels = pixels.slot;
     pixels.advance();
     steps_left = steps_left > kSliceSteps ? steps_left - kSliceSteps : p.steps;
@@ -206,7 +209,7 @@ __device__ __forceinline__ void compute_tiles(const Params& p, const Shared& sha
 
     if (tile != blockIdx.x) {
       pixels.skip(slices);
-      weights.skip(slices * p.stencil.taps());
+      weights.skip(slices * p.stencil.window);
       named_barrier_sync(kFirstTurnBarrier + group, kGroups * kGroupThreads);
     }
     if (p.tiling.weights_stay) weights.lap = 0;
@@ -225,7 +228,7 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_tiles(const __grid_const
   unsigned char* const weights = pixels + p.tiling.pixel_stages * p.tiling.pixel_stage_bytes;
   const Shared shared{
       pixels, weights,
-      *reinterpret_cast<Rings*>(weights + p.tiling.weight_stages * kWeightStageBytes)};
+      *reinterpret_cast<Rings*>(weights + p.tiling.weight_stages * p.tiling.weight_stage_bytes)};
   const int warp = warp_index();
   if (warp == kPixelWarp) shared.rings.pixels.init(kWarpsPerGroup);
   if (warp == kWeightWarp) shared.rings.weights.init(kWarpsPerGroup);
@@ -264,7 +267,7 @@ CUtensorMap map_weights(const Convolution& job) {
        {kRows / 2, 2 * weights.row_stride, kRows / 2},
        {2, weights.row_stride, 2},
        {ceil_div(job.output.size.c, kRows), kRows * weights.row_stride, kTileChannels / kRows},
-       {int64_t{job.stencil.planes} * job.stencil.taps(), weights.tap_stride, 1}},
+       {int64_t{job.stencil.planes} * job.stencil.taps(), weights.tap_stride, job.stencil.window}},
       {kSliceBytes});
 }
 

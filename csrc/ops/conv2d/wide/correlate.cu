@@ -19,6 +19,7 @@ struct Params {
   CUtensorMap input;
   CUtensorMap gradient[kMaxPlanes];
   Partials partials;
+  int64_t in_channels;
   Ready ready;
 };
 
@@ -138,7 +139,7 @@ class Correlator {
     visitor.store_sums(p_.partials.bias + (term * tiling_.out_blocks + out_block_) * Width);
   }
 
-  // Both leave their last product running, and release the stage before, `spent`, once they can.
+  // Leaves its products running, and releases the stage before, `spent`, as soon as it can.
   __device__ __forceinline__ void multiply_16_bit(float (&sums)[kN / 2], const RingCursor& at,
                                                   int warp, int spent) {
     const int shift = warp / kWarpsPerGroup * kSliceBytes;
@@ -152,14 +153,15 @@ class Correlator {
       wgmma<T, kN, Major::kMN>(sums, a.at(row * kInputRowBytes), b.at(row * Patch::kRowBytes),
                                true);
       wgmma_commit();
+      if (row > 0) continue;
       wgmma_wait<1>();
-      if (row == 0) barriers_.ring.release(spent);
+      barriers_.ring.release(spent);
     }
   }
 
   // A thread takes two neighbouring channels of two neighbouring pixels, without bank conflicts.
-  __device__ __forceinline__ void multiply_tf32(float (&sums)[kN / 2], uint32_t (&a)[2][4],
-                                                const RingCursor& at, int warp, int spent) {
+  __device__ __forceinline__ void multiply_tf32(float (&sums)[kN / 2], const RingCursor& at,
+                                                int warp) {
     const int channel_bytes = warp % kWarpsPerGroup * 64 + lane_index() / 4 * 8;
     const unsigned char* box = stage(at) + channel_bytes / kSliceBytes * tiling_.input_box_stride();
     const int first =
@@ -167,24 +169,30 @@ class Correlator {
     const Descriptor<0> b(stage(at) + tiling_.gradient_offset(), 256, 128);
     barriers_.ring.await_filled(at);
     barriers_.transposed[at.slot].wait(at.lap);
-#pragma unroll 1
-    for (int pair = 0; pair < tiling_.rows; pair += 2) {
+    const auto multiply_two_rows = [&](uint32_t(&a)[2][4], int row) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-#pragma unroll
-        for (int pixel = 0; pixel < 2; ++pixel) {
-          const int offset = first + (pair + i) * kInputRowBytes + pixel * kSliceBytes;
-          const uint2 both = *reinterpret_cast<const uint2*>(box + swizzled<kSliceBytes>(offset));
-          a[i][2 * pixel] = both.x;
-          a[i][2 * pixel + 1] = both.y;
-        }
-        wgmma_fence();
-        wgmma_from_registers<kN>(sums, a[i], b.at((pair + i) * Patch::kRowBytes), true);
-        wgmma_commit();
-        wgmma_wait<1>();
+      for (int i = 0; i < 4; ++i) {
+        const int offset = first + (row + i / 2) * kInputRowBytes + i % 2 * kSliceBytes;
+        const uint2 channels = *reinterpret_cast<const uint2*>(box + swizzled<kSliceBytes>(offset));
+        a[i / 2][i % 2 * 2] = channels.x;
+        a[i / 2][i % 2 * 2 + 1] = channels.y;
       }
-      if (pair == 0) barriers_.ring.release(spent);
+      wgmma_fence();
+      wgmma_from_registers<kN>(sums, a[0], b.at(row * Patch::kRowBytes), true);
+      wgmma_from_registers<kN>(sums, a[1], b.at((row + 1) * Patch::kRowBytes), true);
+      wgmma_commit();
+      wgmma_wait<1>();
+    };
+    uint32_t even[2][4];  // One is being read while the other is loaded.
+    uint32_t odd[2][4];
+#pragma unroll 1
+    for (int row = 0; row < tiling_.rows; row += 4) {
+      multiply_two_rows(even, row);
+      if (row + 2 == tiling_.rows) break;
+      multiply_two_rows(odd, row + 2);
     }
+    wgmma_wait<0>();
+    barriers_.ring.release(at.slot);
   }
 
   __device__ __forceinline__ void multiply(int warp) {
@@ -192,10 +200,9 @@ class Correlator {
     pin_registers(sums);
     RingCursor at{tiling_.stages};
     int spent = -1;
-    [[maybe_unused]] uint32_t a[2][4];  // One is being read while the other is loaded.
     for (int patch = first_patch_; patch < end_patch_; ++patch, at.advance()) {
       if constexpr (kTf32) {
-        multiply_tf32(sums, a, at, warp, spent);
+        multiply_tf32(sums, at, warp);
       } else {
         multiply_16_bit(sums, at, warp, spent);
       }
@@ -204,6 +211,7 @@ class Correlator {
     wgmma_wait<0>();
     pin_registers(sums);
 
+    if (in_block_ * kTileChannels + warp % kWarpsPerGroup * 16 >= p_.in_channels) return;
     // In register order, which coalesces; sum_partials sorts them out.
     const int64_t group = int64_t{blockIdx.x} * Window + warp / kWarpsPerGroup;
     float4* const to = reinterpret_cast<float4*>(p_.partials.weights) +
@@ -278,6 +286,7 @@ Partials correlate(const View4& input, const View4& gradient, const Stencil& ste
   Params p{};
   p.partials = {tiling, stencil, input.dtype == DType::kFloat32, sums,
                 with_bias ? sums + weight_count : nullptr};
+  p.in_channels = input.size.c;
   p.ready = ready;
   with_element(input.dtype, [&](auto tag) {
     using T = decltype(tag);

@@ -11,6 +11,8 @@ namespace tno::conv2d::wide {
 namespace {
 
 constexpr int kLoadsInFlight = 8;
+// Left to itself the compiler aims for more blocks, and saves registers by loading one at a time.
+constexpr int kBlocksAtOnce = 8;
 
 struct Params {
   Partials partials;
@@ -25,9 +27,16 @@ __device__ __forceinline__ void sum_bias(const Params& p, int channel) {
   const GradientTiling& tiling = p.partials.tiling;
   const int terms = tiling.splits * p.partials.stencil.planes * Partials::kBiasWarps;
   float sum = 0;
-#pragma unroll 4
-  for (int64_t term = lane_index(); term < terms; term += kWarpThreads) {
-    sum += __ldcg(p.partials.bias + term * tiling.out_blocks * tiling.width + channel);
+  for (int64_t first = lane_index(); first < terms; first += kLoadsInFlight * kWarpThreads) {
+    float loaded[kLoadsInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int64_t term = first + i * kWarpThreads;
+      if (term >= terms) continue;
+      loaded[i] = __ldcg(p.partials.bias + term * tiling.out_blocks * tiling.width + channel);
+    }
+#pragma unroll
+    for (const float value : loaded) sum += value;
   }
   for (int distance = 1; distance < kWarpThreads; distance *= 2) {
     sum += __shfl_xor_sync(~0U, sum, distance);
@@ -55,6 +64,8 @@ __device__ __forceinline__ void sum_weights(const Params& p, unsigned block) {
   const int octets = tiling.width / 8;
   const int octet = take(octets);
   const int tile = static_cast<int>(block);
+  const int first_in_channel = tile % tiling.in_blocks * kTileChannels + thread / kWarpThreads * 16;
+  if (first_in_channel >= p.grad_weight.size.c) return;
 
   // Sharers divides the planes, or the other way round, so each lane stays within one plane.
   const bool folded = stencil.planes > 1;
@@ -97,8 +108,8 @@ __device__ __forceinline__ void sum_weights(const Params& p, unsigned block) {
     // TF32 deals channels to wgmma's rows and columns in its own order: see correlate.
     const int quad = thread % kWarpThreads / 4;
     const int column = octet * 8 + thread % 4 * 2 + i % 2;
-    const int in_channel = tile % tiling.in_blocks * kTileChannels + thread / kWarpThreads * 16 +
-                           (p.partials.tf32 ? 2 * quad + i / 2 : quad + i / 2 * 8);
+    const int in_channel =
+        first_in_channel + (p.partials.tf32 ? 2 * quad + i / 2 : quad + i / 2 * 8);
     const int out_channel =
         tile / tiling.in_blocks * tiling.width +
         (p.partials.tf32 ? column % (2 * octets) * 4 + column / (2 * octets) : column);
@@ -110,7 +121,8 @@ __device__ __forceinline__ void sum_weights(const Params& p, unsigned block) {
 }
 
 template <int Sharers>
-__global__ void __launch_bounds__(kGroupThreads) sum_terms(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kGroupThreads, kBlocksAtOnce)
+    sum_terms(const __grid_constant__ Params p) {
   await_data(p.ready);
   if (blockIdx.x < p.bias_blocks) {
     sum_bias(p, static_cast<int>(blockIdx.x * kWarpsPerGroup + threadIdx.x / kWarpThreads));

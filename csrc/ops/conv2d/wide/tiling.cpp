@@ -14,6 +14,10 @@ constexpr double kStoreRate = 32;
 // Left free so that a small kernel can run beside ours.
 constexpr int kSpareSharedBytes = 2048;
 
+// Larger tiles take all the registers, so the kernels before and after cannot overlap with ours.
+constexpr int kMaxSmallTile = 128;
+constexpr double kLostOverlapCycles = 3000;
+
 int blocks_of(int64_t count, int block) { return static_cast<int>(ceil_div(count, block)); }
 
 int shared_budget(const GpuInfo& gpu) {
@@ -59,26 +63,28 @@ ConvolveTiling lay_out(const ConvolveShape& shape, int pixels, int images, const
   const int halo = shape.window - 1;
   t.pixel_box_bytes = (t.rows + halo) * images * (kStripWidth + halo) * kSliceBytes;
   t.pixel_stage_bytes = round_up(t.pixel_box_bytes, kStageAlignment);
-  t.pixel_stages = pixels > 128 ? kMaxPixelStages - 1 : kMaxPixelStages;
+  t.pixel_stages = pixels > kMaxSmallTile ? kMaxPixelStages - 1 : kMaxPixelStages;
   const int pixel_bytes = t.pixel_stages * t.pixel_stage_bytes;
+  t.weight_stage_bytes = shape.window * kTapBytes;
   const int room =
-      std::min((shared_budget(gpu) - pixel_bytes) / kWeightStageBytes, kMaxWeightStages);
-  const int weight_loads = t.slices * shape.input_planes * shape.window * shape.window;
+      std::min((shared_budget(gpu) - pixel_bytes) / t.weight_stage_bytes, kMaxWeightStages);
+  const int weight_loads = t.slices * shape.input_planes * shape.window;
   t.weights_stay = weight_loads <= room && t.blocks % weight_sets == 0;
   t.weight_stages = t.weights_stay ? weight_loads : room;
-  t.shared_bytes = pixel_bytes + t.weight_stages * kWeightStageBytes + kBarrierBytes;
+  t.shared_bytes = pixel_bytes + t.weight_stages * t.weight_stage_bytes + kBarrierBytes;
   return t;
 }
 
 double estimate(const ConvolveShape& shape, const ConvolveTiling& t) {
   const int taps = shape.window * shape.window;
   const int steps = blocks_of(shape.in_channels * size_of(shape.dtype), kStepBytes);
-  const double slice_bytes = t.pixel_box_bytes + (t.weights_stay ? 0 : taps * kWeightStageBytes);
+  const double slice_bytes = t.pixel_box_bytes + (t.weights_stay ? 0 : taps * kTapBytes);
   const double tile = cycles_for(steps * taps, t.pixels, t.slices * slice_bytes);
   // Nothing hides a block's first load or its last store.
   const double ends =
       t.pixel_box_bytes / kLoadRate + t.pixels * kTileChannels * size_of(shape.dtype) / kStoreRate;
-  return blocks_of(t.tiles, t.blocks) * shape.input_planes * tile + ends;
+  return blocks_of(t.tiles, t.blocks) * shape.input_planes * tile + ends +
+         (t.pixels > kMaxSmallTile ? kLostOverlapCycles : 0);
 }
 
 GradientTiling lay_out(const GradientShape& shape, int rows, const GpuInfo& gpu) {
@@ -103,7 +109,7 @@ GradientTiling lay_out(const GradientShape& shape, int rows, const GpuInfo& gpu)
 }
 
 double patch_cycles(const GradientShape& shape, const GradientTiling& t) {
-  constexpr double kHandOverCycles = 40;
+  constexpr double kHandOverCycles = 100;
   const int steps = t.rows * kStripWidth * size_of(shape.dtype) / kStepBytes;
   const int transposed_bytes = shape.dtype == DType::kFloat32 ? 2 * t.gradient_box_bytes : 0;
   return kHandOverCycles + cycles_for(steps * shape.window, shape.window * t.width,
@@ -142,7 +148,8 @@ GradientTiling tile_weight_gradient(const GradientShape& shape, const GpuInfo& g
     const auto consider = [&](int splits) {
       t.splits = std::min(splits, t.patches);
       const int blocks = t.splits * t.tiles;
-      const double block = (blocks_of(t.patches, t.splits) + 1) * patch + tile_bytes / kStoreRate;
+      const double block = t.stage_bytes / kLoadRate + blocks_of(t.patches, t.splits) * patch +
+                           tile_bytes / kStoreRate;
       const double final_sum = blocks * tile_bytes / (gpu.multiprocessors * kStoreRate);
       cheapest.consider(t, blocks_of(blocks, gpu.multiprocessors) * block + final_sum);
     };

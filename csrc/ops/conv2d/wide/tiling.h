@@ -14,10 +14,10 @@ constexpr int kTileChannels = 64;  // The M of one wgmma.
 constexpr int kStageAlignment = 1024;
 constexpr int kBarrierBytes = 512;
 
-constexpr int kWeightStageBytes = kTileChannels * kSliceBytes;
+constexpr int kTapBytes = kTileChannels * kSliceBytes;
 constexpr int kMaxTileImages = 4;
 constexpr int kMaxPixelStages = 4;
-constexpr int kMaxWeightStages = 24;
+constexpr int kMaxWeightStages = 12;
 
 // A tile is 64 output channels of one plane, at one strip of `rows` rows in each of `images`
 // images.
@@ -28,6 +28,7 @@ struct ConvolveTiling {
   int tiles, blocks;
   int slices;  // Of the input channels, in each input plane.
   int pixel_box_bytes, pixel_stage_bytes;
+  int weight_stage_bytes;  // One row of taps.
   int pixel_stages, weight_stages;
   bool weights_stay;  // All of a block's tiles use the same weights, and those fit in the ring.
   int shared_bytes;
