@@ -10,7 +10,7 @@ constexpr int kAmpere = 80;
 constexpr int kHopper = 90;
 // Pixels and tiles are counted in 32 bits; elements in 64.
 constexpr int64_t kMaxPixels = int64_t{1} << 30;
-constexpr int64_t kMaxChannels = int64_t{1} << 15;
+constexpr int64_t kMaxChannels = int64_t{1} << 14;
 
 Choice none(const char* reason) { return {Family::kNone, reason}; }
 
@@ -52,7 +52,7 @@ Choice choose(const Problem& problem, const GpuInfo& gpu) {
   const int64_t pixels =
       input.n * std::max(input.h, problem.conv_height) * std::max(input.w, problem.conv_width);
   if (pixels > kMaxPixels || more > kMaxChannels) {
-    return none("a batch may have 2^30 pixels and a layer 32768 channels");
+    return none("a batch may have 2^30 pixels and a layer 16384 channels");
   }
   if (more % kWideMultiple == 0 && fewer <= kMaxThinChannels) return choose_thin(problem, gpu);
   if (more % kWideMultiple == 0 && fewer % kWideMultiple == 0) return choose_wide(problem, gpu);

@@ -215,7 +215,8 @@ class Correlator {
     // In register order, which coalesces; sum_partials sorts them out.
     const int64_t group = int64_t{blockIdx.x} * Window + warp / kWarpsPerGroup;
     float4* const to = reinterpret_cast<float4*>(p_.partials.weights) +
-                       group * (kN / 8) * kGroupThreads + threadIdx.x % kGroupThreads;
+                       group * (kN / 8) * kGroupThreads +
+                       Partials::place_of(static_cast<int>(threadIdx.x) % kGroupThreads);
 #pragma unroll
     for (int i = 0; i < kN / 8; ++i) {
       to[i * kGroupThreads] =

@@ -48,8 +48,17 @@ struct Partials {
   GradientTiling tiling;
   Stencil stencil;
   bool tf32;
-  float* weights;  // [split][tile][tap column][tap row, reversed][width / 8][thread][4]
+  float* weights;  // [split][tile][tap column][tap row, reversed][width / 8][place][4]
   float* bias;     // [split][plane][warp][out_blocks * width], or null
+
+  // A warp's lanes are stored column by column of their 8 x 4 grid, which puts neighbouring input
+  // channels side by side.
+  TNO_HOST_DEVICE static int place_of(int thread) {
+    return thread / 32 * 32 + thread % 4 * 8 + thread % 32 / 4;
+  }
+  TNO_HOST_DEVICE static int thread_at(int place) {
+    return place / 32 * 32 + place % 8 * 4 + place % 32 / 8;
+  }
 };
 
 Partials correlate(const View4& input, const View4& gradient, const Stencil& stencil,

@@ -49,21 +49,26 @@ template <int Sharers>
 __device__ __forceinline__ void sum_weights(const Params& p, unsigned block) {
   const GradientTiling& tiling = p.partials.tiling;
   const Stencil& stencil = p.partials.stencil;
-  const auto take = [&](unsigned count) {
-    const unsigned digit = block % count;
-    block /= count;
-    return static_cast<int>(digit);
-  };
   constexpr int kOwners = kWarpThreads / Sharers;
   const int sharer = lane_index() / kOwners;
-  const int thread =
-      (take(Sharers) * kWarpsPerGroup + static_cast<int>(threadIdx.x) / kWarpThreads) * kOwners +
-      lane_index() % kOwners;
-  const int s = take(kKernel);
-  const int r = take(kKernel);
+  uint32_t owner =
+      (block * kWarpsPerGroup + threadIdx.x / kWarpThreads) * kOwners + lane_index() % kOwners;
+  const auto take = [&](uint32_t count) {
+    const auto digit = static_cast<int>(owner % count);
+    owner /= count;
+    return digit;
+  };
+  // With few terms the stores weigh most, so neighbouring lanes follow the gradient's layout.
+  const bool taps_first = Sharers == 1 && p.grad_weight.stride.w == 1;
+  int kernel_tap = taps_first ? take(kKernel * kKernel) : 0;
+  const int place = take(kGroupThreads);
+  if (!taps_first) kernel_tap = take(kKernel * kKernel);
+  const int thread = Partials::thread_at(place);
+  const int r = kernel_tap / kKernel;
+  const int s = kernel_tap % kKernel;
   const int octets = tiling.width / 8;
   const int octet = take(octets);
-  const int tile = static_cast<int>(block);
+  const int tile = static_cast<int>(owner);
   const int first_in_channel = tile % tiling.in_blocks * kTileChannels + thread / kWarpThreads * 16;
   if (first_in_channel >= p.grad_weight.size.c) return;
 
@@ -80,7 +85,7 @@ __device__ __forceinline__ void sum_weights(const Params& p, unsigned block) {
       reinterpret_cast<const float4*>(p.partials.weights) +
       (int64_t{first_split} * tiling.tiles + plane * tiling.in_blocks * tiling.out_blocks + tile) *
           tile_vectors +
-      (tap * octets + octet) * kGroupThreads + thread;
+      (tap * octets + octet) * kGroupThreads + place;
   const int64_t term_step = tile_vectors * tiling.tiles * split_step;
 
   float sums[4] = {};

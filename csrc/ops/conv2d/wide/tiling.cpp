@@ -7,7 +7,7 @@ namespace tno::conv2d::wide {
 namespace {
 
 // One multiprocessor's rates, in bytes per cycle.
-constexpr double kSharedRate = 128;
+constexpr double kSharedRate = 112;
 constexpr double kLoadRate = 48;
 constexpr double kStoreRate = 32;
 
@@ -87,9 +87,9 @@ double estimate(const ConvolveShape& shape, const ConvolveTiling& t) {
          (t.pixels > kMaxSmallTile ? kLostOverlapCycles : 0);
 }
 
-GradientTiling lay_out(const GradientShape& shape, int rows, const GpuInfo& gpu) {
+GradientTiling lay_out(const GradientShape& shape, int width, int rows, const GpuInfo& gpu) {
   GradientTiling t{};
-  t.width = shape.window == kKernel && shape.gradient.c <= 32 ? 32 : 64;
+  t.width = width;
   t.in_blocks = blocks_of(shape.input.c, kTileChannels);
   t.out_blocks = blocks_of(shape.gradient.c, t.width);
   t.tiles = t.in_blocks * t.out_blocks * shape.planes;
@@ -117,6 +117,30 @@ double patch_cycles(const GradientShape& shape, const GradientTiling& t) {
                                       transposed_bytes);
 }
 
+void consider_splits(const GradientShape& shape, GradientTiling t, const GpuInfo& gpu,
+                     Cheapest<GradientTiling>& cheapest) {
+  constexpr int kMaxWaves = 4;
+  // The tensor cores truncate as they accumulate, so a longer run would cost accuracy.
+  constexpr int kMaxRunPixels = 16384;
+  const double patch = patch_cycles(shape, t);
+  const double tile_bytes = 4.0 * kTileChannels * t.width * shape.window * shape.window;
+  const auto consider = [&](int splits) {
+    t.splits = std::min(splits, t.patches);
+    const int blocks = t.splits * t.tiles;
+    const double block = t.stage_bytes / kLoadRate + blocks_of(t.patches, t.splits) * patch +
+                         tile_bytes / kStoreRate;
+    const double final_sum = blocks * tile_bytes / (gpu.multiprocessors * kStoreRate);
+    cheapest.consider(t, blocks_of(blocks, gpu.multiprocessors) * block + final_sum);
+  };
+  const int fewest = blocks_of(t.patches, kMaxRunPixels / (t.rows * kStripWidth));
+  const int fewest_waves = blocks_of(int64_t{fewest} * t.tiles, gpu.multiprocessors);
+  for (int waves = fewest_waves; waves < fewest_waves + kMaxWaves; ++waves) {
+    consider(waves * gpu.multiprocessors / t.tiles);
+  }
+  // Small jobs do better with idle multiprocessors than with more partial sums.
+  for (int splits = fewest; splits * t.tiles < gpu.multiprocessors; splits *= 2) consider(splits);
+}
+
 }  // namespace
 
 ConvolveTiling tile_convolution(const ConvolveShape& shape, const GpuInfo& gpu) {
@@ -135,31 +159,13 @@ ConvolveTiling tile_convolution(const ConvolveShape& shape, const GpuInfo& gpu) 
 GradientTiling tile_weight_gradient(const GradientShape& shape, const GpuInfo& gpu) {
   constexpr int kMaxRows = 16;
   constexpr int kMinStages = 3;
-  constexpr int kMaxWaves = 4;
-  // The tensor cores truncate as they accumulate, so a longer run would cost accuracy.
-  constexpr int kMaxRunPixels = 16384;
-
   Cheapest<GradientTiling> cheapest;
-  for (int rows = kMaxRows; rows > 0; rows -= 2) {
-    GradientTiling t = lay_out(shape, rows, gpu);
-    if (t.stages < kMinStages) continue;
-    const double patch = patch_cycles(shape, t);
-    const double tile_bytes = 4.0 * kTileChannels * t.width * shape.window * shape.window;
-    const auto consider = [&](int splits) {
-      t.splits = std::min(splits, t.patches);
-      const int blocks = t.splits * t.tiles;
-      const double block = t.stage_bytes / kLoadRate + blocks_of(t.patches, t.splits) * patch +
-                           tile_bytes / kStoreRate;
-      const double final_sum = blocks * tile_bytes / (gpu.multiprocessors * kStoreRate);
-      cheapest.consider(t, blocks_of(blocks, gpu.multiprocessors) * block + final_sum);
-    };
-    const int fewest = blocks_of(t.patches, kMaxRunPixels / (rows * kStripWidth));
-    const int fewest_waves = blocks_of(int64_t{fewest} * t.tiles, gpu.multiprocessors);
-    for (int waves = fewest_waves; waves < fewest_waves + kMaxWaves; ++waves) {
-      consider(waves * gpu.multiprocessors / t.tiles);
+  for (const int width : {64, 32}) {
+    if (width == 32 && shape.window != kKernel) continue;
+    for (int rows = kMaxRows; rows > 0; rows -= 2) {
+      const GradientTiling tiling = lay_out(shape, width, rows, gpu);
+      if (tiling.stages >= kMinStages) consider_splits(shape, tiling, gpu, cheapest);
     }
-    // Small jobs do better with idle multiprocessors than with more partial sums.
-    for (int splits = fewest; splits * t.tiles < gpu.multiprocessors; splits *= 2) consider(splits);
   }
   return cheapest.best();
 }
