@@ -120,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
 
     images = dataset.images.to(device)
     ours, theirs = loop.our_trainer(args.seed, device), loop.torch_trainer(args.seed, device)
-    at_once = STEPS_BETWEEN_UPDATES[device.type]
+    at_once = min(STEPS_BETWEEN_UPDATES[device.type], math.ceil(steps / TABLE_ROWS))
     # No refresh thread, which would take time from the steps being measured.
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, auto_refresh=False) as progress:

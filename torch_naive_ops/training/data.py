@@ -105,20 +105,22 @@ def read_image(file: Path) -> torch.Tensor:
         with Image.open(file, formats=list(SUFFIXES_BY_FORMAT)) as image:
             image.draft(None, (4 * IMAGE_SIDE, 4 * IMAGE_SIDE))  # A JPEG decodes at up to 1/8 size.
             ImageOps.exif_transpose(image, in_place=True)
-            small = ImageOps.fit(_eight_bit(image).convert("RGBA"), (IMAGE_SIDE, IMAGE_SIDE))
+            small = ImageOps.fit(_scalable(image), (IMAGE_SIDE, IMAGE_SIDE)).convert("RGBA")
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
         raise UsageError(f"cannot read the image {file}: {error}") from error
     opaque = Image.alpha_composite(Image.new("RGBA", small.size, "white"), small).convert("RGB")
     return torch.from_numpy(np.array(opaque)).permute(2, 0, 1)
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit grey at 255 instead of scaling it."""
+def _scalable(image: Image.Image) -> Image.Image:
+    """The picture in 8-bit channels that can be averaged; not copied if it has them already."""
+    if image.mode in ("L", "RGB") and not image.has_transparency_data:
+        return image
     if image.mode == "F":
         raise ValueError("its pixels are floating-point, with no known range; save it as 8-bit")
-    if image.mode.startswith("I"):
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255, not scale it.
         return Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
-    return image
+    return image.convert("RGBA")
 
 
 def read_cifar_batch(file: Path) -> torch.Tensor:
