@@ -1,6 +1,7 @@
 """Which layers backend="auto" leaves with torch on an H100. No GPU is needed to ask."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import torch_naive_ops as tno
 from torch_naive_ops._extension import _C
+from torch_naive_ops.conversion.graphs import rewrite
 from torch_naive_ops.conversion.planning import Situation
 from torch_naive_ops.conversion.schedule import remembered_schedule
 from torch_naive_ops.training.autoencoder import autoencoder
@@ -97,3 +99,23 @@ def test_torch_compile_traces_the_rule():
     compiled = torch.compile(model, backend=record, fullgraph=True, dynamic=True)
     assert torch.equal(compiled(image), model(image))
     assert (graphs[0].count("naive_ops.conv_block"), graphs[0].count("torch.conv2d")) == (1, 1)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_compile_backend_leaves_inductor_what_it_can_fuse(dynamic):
+    names = []
+    block, norm = [conv(bias=False), nn.ReLU()], nn.BatchNorm2d(8)
+    model = nn.Sequential(
+        *block, conv(bias=False), norm, nn.ReLU(), nn.MaxPool2d(2), conv(stride=2)
+    )
+
+    def backend(graph_module, _):
+        rewrite(graph_module, "auto", fallback=True)
+        names.extend(re.findall(r"naive_ops\.(\w+)", graph_module.code))
+        return graph_module
+
+    image = torch.rand(2, 8, 16, 20)
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=dynamic)
+    with torch.inference_mode():
+        torch.testing.assert_close(compiled(image), model(image), check_stride=True)
+    assert names == ["conv_block", "conv_block"]
