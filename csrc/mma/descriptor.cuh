@@ -20,12 +20,20 @@ class Descriptor {
  public:
   // `group_bytes` leads from one group of eight rows to the next. `leading_bytes` leads to the
   // next piece of a row that is stored in pieces: 16 bytes long unswizzled, else SwizzleBytes.
+  // Build it with a whole warp, outside hot loops; the shuffle keeps ptxas from moving it back in.
   __device__ __forceinline__ Descriptor(const void* start, int group_bytes, int leading_bytes = 16)
-      : low_((shared_address(start) & kAddressMask) >> 4 | (leading_bytes >> 4) << 16),
+      : low_(__shfl_sync(~0U, (shared_address(start) & kAddressMask) >> 4, 0) | (leading_bytes >> 4)
+                                                                                    << 16),
         high_(group_bytes >> 4 | kMode << 30) {}
 
   __device__ __forceinline__ uint64_t at(int byte_offset) const {
     return static_cast<uint64_t>(high_) << 32 | (low_ + (byte_offset >> 4));
+  }
+
+  __device__ __forceinline__ Descriptor operator+(int byte_offset) const {
+    Descriptor moved = *this;
+    moved.low_ += byte_offset >> 4;
+    return moved;
   }
 
  private:

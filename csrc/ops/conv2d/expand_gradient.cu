@@ -1,14 +1,17 @@
 // Bottleneck: memory. Each thread reads one vector of channels, and writes every cell of its window
-// once, zeros included.
+// once, zeros included. NCHW sources are transposed on the way, with no pass of their own.
 #include "ops/conv2d/expand_gradient.h"
 
 #include "core/element.cuh"
 #include "core/launch.cuh"
+#include "ops/conv2d/layouts.h"
 
 namespace tno::conv2d {
 namespace {
 
 constexpr int kThreads = 256;
+// A warp that gathers takes 16 pixels by 2 vectors: whole sectors for its reads and its writes.
+constexpr int kGatherRunShift = 4;
 
 struct Params {
   View4 gradient, output, expanded;
@@ -16,7 +19,9 @@ struct Params {
   Activation activation;
   // Threads along each axis. An odd last row or column lies in no window, but needs its zeros.
   uint32_t vectors, columns, rows;
-  int64_t threads;
+  uint32_t pixels;
+  bool gather_gradient, gather_output;
+  int run_shift;  // Neighbouring threads take 2^run_shift pixels before the next vector.
 };
 
 template <class T, int Count>
@@ -24,30 +29,43 @@ struct alignas(sizeof(T) * Count) Channels {
   T values[Count];
 };
 
+template <class T, int Count>
+__device__ __forceinline__ Channels<T, Count> load_channels(const T* first, int64_t stride,
+                                                            bool gather) {
+  if (!gather) return *reinterpret_cast<const Channels<T, Count>*>(first);
+  Channels<T, Count> channels;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) channels.values[i] = first[i * stride];
+  return channels;
+}
+
 template <class T, int Count, bool Pool>
 __global__ void __launch_bounds__(kThreads) expand(const __grid_constant__ Params p) {
   using Values = Channels<T, Count>;
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const auto pixel = static_cast<uint32_t>(index / p.vectors);
-  const auto c = static_cast<uint32_t>(index - int64_t{pixel} * p.vectors) * Count;
+  const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.run_shift;
+  const auto run = static_cast<uint32_t>(index / p.vectors);
+  const auto c = static_cast<uint32_t>(index - int64_t{run} * p.vectors) * Count;
+  const uint32_t pixel = (run << p.run_shift) + threadIdx.x % (1U << p.run_shift);
   const uint32_t w = pixel % p.columns;
   const uint32_t h = pixel / p.columns % p.rows;
   const uint32_t n = pixel / p.columns / p.rows;
   await_previous_kernel();
   release_next_kernel();
-  if (index >= p.threads) return;
+  if (pixel >= p.pixels) return;
 
   const Dims4& size = p.gradient.size;
   Values gradient{};
   Channels<uint8_t, Count> winners{};
   if (h < size.h && w < size.w) {
-    gradient = reinterpret_cast<const Values&>(p.gradient.at<T>(n, c, h, w));
+    gradient = load_channels<T, Count>(&p.gradient.at<T>(n, c, h, w), p.gradient.stride.c,
+                                       p.gather_gradient);
     if constexpr (Pool) {
       const int64_t offset = ((n * size.h + h) * size.w + w) * size.c + c;
       winners = *reinterpret_cast<const Channels<uint8_t, Count>*>(p.positions + offset);
     }
     if (p.activation.kind != ActivationKind::kIdentity) {
-      const Values output = reinterpret_cast<const Values&>(p.output.at<T>(n, c, h, w));
+      const Values output =
+          load_channels<T, Count>(&p.output.at<T>(n, c, h, w), p.output.stride.c, p.gather_output);
       with_formula(p.activation, [&](auto formula) {
 #pragma unroll
         for (int i = 0; i < Count; ++i) {
@@ -79,8 +97,12 @@ void launch_expand(Params p, const Context& context) {
   p.vectors = size.c / Count;
   p.columns = ceil_div(size.w, Pool ? 2 : 1);
   p.rows = ceil_div(size.h, Pool ? 2 : 1);
-  p.threads = size.n * p.rows * p.columns * p.vectors;
-  const auto blocks = static_cast<unsigned>(ceil_div(p.threads, kThreads));
+  p.pixels = size.n * p.rows * p.columns;
+  p.gather_gradient = !has_aligned_pixels(p.gradient);
+  p.gather_output = p.output.present() && !has_aligned_pixels(p.output);
+  p.run_shift = p.gather_gradient || p.gather_output ? kGatherRunShift : 0;
+  const int64_t threads = round_up(int64_t{p.pixels}, 1 << p.run_shift) * p.vectors;
+  const auto blocks = static_cast<unsigned>(ceil_div(threads, kThreads));
   launch<expand<T, Count, Pool>>(context, {blocks, kThreads}, p);
 }
 

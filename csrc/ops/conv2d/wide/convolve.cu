@@ -135,14 +135,18 @@ __device__ __forceinline__ void multiply_row(float (&sums)[Pixels / 2],
   if (window == kKernel) multiply_tap(2);
 }
 
-// Multiplies a tile. Calls `all_issued` as soon as the tensor cores can take other work.
+// Multiplies a tile. Calls `hand_over` once it has seen its last stage filled: from then on the
+// other warpgroup cannot mistake one of our phases for its own, and its start-up hides behind our
+// products.
 template <class T, int Pixels, class Callback>
 __device__ __forceinline__ void multiply(float (&sums)[Pixels / 2], const Params& p,
                                          const Shared& shared, RingCursor& pixels,
-                                         RingCursor& weights, const Callback& all_issued) {
+                                         RingCursor& weights, const Callback& hand_over) {
   constexpr int kSliceSteps = kSliceBytes / kStepBytes;
   const int window = p.stencil.window;
   const int line_bytes = (kStripWidth + window - 1) * kSliceBytes;
+  const Descriptor<kSliceBytes> all_weights(shared.weights, 8 * kSliceBytes);
+  const Descriptor<kSliceBytes> all_pixels(shared.pixels, line_bytes);
   int spent_pixels = -1;
   int spent_weights = -1;
   const auto release_spent = [&] {
@@ -152,17 +156,16 @@ __device__ __forceinline__ void multiply(float (&sums)[Pixels / 2], const Params
   };
 
   // The loops test at their ends: a path around them would make ptxas serialise the wgmmas.
-  int slice = 0;
+  int rows_left = p.input_planes * p.tiling.slices * window;
   int steps_left = p.steps;
   do {
+    Descriptor<kSliceBytes> b = all_pixels + pixels.slot * p.tiling.pixel_stage_bytes;
     shared.rings.pixels.await_filled(pixels);
-    const unsigned char* lines = shared.pixels + pixels.slot * p.tiling.pixel_stage_bytes;
     int row = 0;
     do {
-      const Descriptor<kSliceBytes> a(shared.weights + weights.slot * p.tiling.weight_stage_bytes,
-                                      8 * kSliceBytes);
-      const Descriptor<kSliceBytes> b(lines + row * p.tiling.images * line_bytes, line_bytes);
+      const Descriptor<kSliceBytes> a = all_weights + weights.slot * p.tiling.weight_stage_bytes;
       shared.rings.weights.await_filled(weights);
+      if (--rows_left == 0) hand_over();
       if (steps_left > kSliceSteps / 2) {
         multiply_row<T, Pixels, kSliceSteps>(sums, a, b, window, release_spent);
       } else {
@@ -170,12 +173,12 @@ __device__ __forceinline__ void multiply(float (&sums)[Pixels / 2], const Params
       }
       if (!p.tiling.weights_stay) spent_weights = weights.slot;
       weights.advance();
+      b = b + p.tiling.images * line_bytes;
     } while (++row < window);
     spent_pixels = pixels.slot;
     pixels.advance();
     steps_left = steps_left > kSliceSteps ? steps_left - kSliceSteps : p.steps;
-  } while (++slice < p.input_planes * p.tiling.slices);
-  all_issued();
+  } while (rows_left > 0);
   wgmma_wait<0>();
   pin_registers(sums);
   release_spent();

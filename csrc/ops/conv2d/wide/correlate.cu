@@ -29,6 +29,24 @@ struct Barriers {
 };
 static_assert(sizeof(Barriers) <= kBarrierBytes);
 
+// Steps through patches without dividing: a lone thread must keep up with the tensor cores.
+struct PatchCursor {
+  int strip, band, image;
+
+  __device__ __forceinline__ PatchCursor(int patch, const GradientTiling& tiling)
+      : strip(patch % tiling.strips),
+        band(patch / tiling.strips % tiling.bands),
+        image(patch / tiling.strips / tiling.bands) {}
+
+  __device__ __forceinline__ void advance(const GradientTiling& tiling) {
+    if (++strip < tiling.strips) return;
+    strip = 0;
+    if (++band < tiling.bands) return;
+    band = 0;
+    ++image;
+  }
+};
+
 template <class T, int Window, int Width>
 class Correlator {
  public:
@@ -48,7 +66,7 @@ class Correlator {
     const int share = tiling_.patches / tiling_.splits;
     const int extra = tiling_.patches % tiling_.splits;
     first_patch_ = split_ * share + min(split_, extra);
-    end_patch_ = first_patch_ + share + (split_ < extra ? 1 : 0);
+    patches_ = share + (split_ < extra ? 1 : 0);
   }
 
   __device__ __forceinline__ void run() {
@@ -93,23 +111,23 @@ class Correlator {
     prefetch_tensor_map(&p_.input);
     prefetch_tensor_map(gradient);
     await_data(p_.ready);
-    const Stencil& stencil = p_.partials.stencil;
+    const int pad_top = p_.partials.stencil.pad_top[plane_];
+    const int pad_left = p_.partials.stencil.pad_left[plane_];
     constexpr int kBoxChannels = kSliceBytes / sizeof(T);
     constexpr int kBoxes = kTileChannels / kBoxChannels;
     RingCursor at{tiling_.stages};
-    for (int patch = first_patch_; patch < end_patch_; ++patch, at.advance()) {
-      const int column = patch % tiling_.strips * kStripWidth;
-      const int row = patch / tiling_.strips % tiling_.bands * tiling_.rows;
-      const int image = patch / tiling_.strips / tiling_.bands;
+    PatchCursor patch(first_patch_, tiling_);
+    for (int i = 0; i < patches_; ++i, at.advance(), patch.advance(tiling_)) {
+      const int column = patch.strip * kStripWidth;
+      const int row = patch.band * tiling_.rows;
+      const int image = patch.image;
       Barrier& filled = barriers_.ring.begin_fill(
           at, kBoxes * tiling_.input_box_bytes + tiling_.gradient_box_bytes);
       box_load(stage(at) + tiling_.gradient_offset(), gradient,
-               {out_block_ * Width, column, row + stencil.pad_top[plane_] - (Window - 1), image},
-               filled);
+               {out_block_ * Width, column, row + pad_top - (Window - 1), image}, filled);
       for (int box = 0; box < kBoxes; ++box) {
         box_load(stage(at) + box * tiling_.input_box_stride(), &p_.input,
-                 {in_block_ * kTileChannels + box * kBoxChannels, column - stencil.pad_left[plane_],
-                  row, image},
+                 {in_block_ * kTileChannels + box * kBoxChannels, column - pad_left, row, image},
                  filled);
       }
     }
@@ -120,11 +138,11 @@ class Correlator {
   __device__ __forceinline__ void visit_gradient(int warp, bool sums_bias) {
     Patch visitor;
     RingCursor at{tiling_.stages};
-    for (int patch = first_patch_; patch < end_patch_; ++patch, at.advance()) {
-      const bool top = patch / tiling_.strips % tiling_.bands == 0;
+    PatchCursor patch(first_patch_, tiling_);
+    for (int i = 0; i < patches_; ++i, at.advance(), patch.advance(tiling_)) {
       barriers_.ring.await_filled(at);
       visitor.visit(stage(at) + tiling_.gradient_offset(), tiling_.rows + Window - 1,
-                    top ? 0 : Window - 1, warp);
+                    patch.band == 0 ? 0 : Window - 1, warp);
       if constexpr (kTf32) fence_async_proxy();
       __syncwarp();
       if constexpr (kTf32) {
@@ -139,76 +157,85 @@ class Correlator {
     visitor.store_sums(p_.partials.bias + (term * tiling_.out_blocks + out_block_) * Width);
   }
 
-  // Leaves its products running, and releases the stage before, `spent`, as soon as it can.
-  __device__ __forceinline__ void multiply_16_bit(float (&sums)[kN / 2], const RingCursor& at,
-                                                  int warp, int spent) {
-    const int shift = warp / kWarpsPerGroup * kSliceBytes;
-    const Descriptor<kSliceBytes> a(stage(at) + shift, kInputRowBytes);
-    const Descriptor<Patch::kSwizzleBytes> b(stage(at) + tiling_.gradient_offset(),
-                                             Patch::kRowBytes, Patch::kRowBytes);
-    barriers_.ring.await_filled(at);
-#pragma unroll 1
-    for (int row = 0; row < tiling_.rows; row += 2) {
-      wgmma_fence();
-      wgmma<T, kN, Major::kMN>(sums, a.at(row * kInputRowBytes), b.at(row * Patch::kRowBytes),
-                               true);
-      wgmma_commit();
-      if (row > 0) continue;
+  __device__ __forceinline__ void multiply_16_bit(float (&sums)[kN / 2], int warp) {
+    const Descriptor<kSliceBytes> inputs(stages_ + warp / kWarpsPerGroup * kSliceBytes,
+                                         kInputRowBytes);
+    const Descriptor<Patch::kSwizzleBytes> gradients(stages_ + tiling_.gradient_offset(),
+                                                     Patch::kRowBytes, Patch::kRowBytes);
+    RingCursor at{tiling_.stages};
+    int spent = -1;
+    for (int i = 0; i < patches_; ++i, at.advance()) {
+      auto a = inputs + at.slot * tiling_.stage_bytes;
+      auto b = gradients + at.slot * tiling_.stage_bytes;
+      const auto multiply_two_rows = [&] {
+        wgmma_fence();
+        wgmma<T, kN, Major::kMN>(sums, a.at(0), b.at(0), true);
+        wgmma_commit();
+        a = a + 2 * kInputRowBytes;
+        b = b + 2 * Patch::kRowBytes;
+      };
+      barriers_.ring.await_filled(at);
+      multiply_two_rows();
       wgmma_wait<1>();
       barriers_.ring.release(spent);
+      spent = at.slot;
+#pragma unroll 1
+      for (int row = 2; row < tiling_.rows; row += 2) multiply_two_rows();
     }
+    wgmma_wait<0>();
   }
 
   // A thread takes two neighbouring channels of two neighbouring pixels, without bank conflicts.
-  __device__ __forceinline__ void multiply_tf32(float (&sums)[kN / 2], const RingCursor& at,
-                                                int warp) {
+  __device__ __forceinline__ void multiply_tf32(float (&sums)[kN / 2], int warp) {
     const int channel_bytes = warp % kWarpsPerGroup * 64 + lane_index() / 4 * 8;
-    const unsigned char* box = stage(at) + channel_bytes / kSliceBytes * tiling_.input_box_stride();
-    const int first =
-        (warp / kWarpsPerGroup + lane_index() % 4 * 2) * kSliceBytes + channel_bytes % kSliceBytes;
-    const Descriptor<0> b(stage(at) + tiling_.gradient_offset(), 256, 128);
-    barriers_.ring.await_filled(at);
-    barriers_.transposed[at.slot].wait(at.lap);
-    const auto multiply_two_rows = [&](uint32_t(&a)[2][4], int row) {
+    const int first = channel_bytes / kSliceBytes * tiling_.input_box_stride() +
+                      (warp / kWarpsPerGroup + lane_index() % 4 * 2) * kSliceBytes +
+                      channel_bytes % kSliceBytes;
+    const Descriptor<0> gradients(stages_ + tiling_.gradient_offset(), 256, 128);
+    RingCursor at{tiling_.stages};
+    for (int i = 0; i < patches_; ++i, at.advance()) {
+      int offset = first + at.slot * tiling_.stage_bytes;
+      auto b = gradients + at.slot * tiling_.stage_bytes;
+      const auto multiply_two_rows = [&](uint32_t(&a)[2][4]) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int offset = first + (row + i / 2) * kInputRowBytes + i % 2 * kSliceBytes;
-        const uint2 channels = *reinterpret_cast<const uint2*>(box + swizzled<kSliceBytes>(offset));
-        a[i / 2][i % 2 * 2] = channels.x;
-        a[i / 2][i % 2 * 2 + 1] = channels.y;
-      }
-      wgmma_fence();
-      wgmma_from_registers<kN>(sums, a[0], b.at(row * Patch::kRowBytes), true);
-      wgmma_from_registers<kN>(sums, a[1], b.at((row + 1) * Patch::kRowBytes), true);
-      wgmma_commit();
-      wgmma_wait<1>();
-    };
-    uint32_t even[2][4];  // One is being read while the other is loaded.
-    uint32_t odd[2][4];
+        for (int j = 0; j < 4; ++j) {
+          const int pixel = offset + j / 2 * kInputRowBytes + j % 2 * kSliceBytes;
+          const uint2 channels =
+              *reinterpret_cast<const uint2*>(stages_ + swizzled<kSliceBytes>(pixel));
+          a[j / 2][j % 2 * 2] = channels.x;
+          a[j / 2][j % 2 * 2 + 1] = channels.y;
+        }
+        wgmma_fence();
+        wgmma_from_registers<kN>(sums, a[0], b.at(0), true);
+        wgmma_from_registers<kN>(sums, a[1], b.at(Patch::kRowBytes), true);
+        wgmma_commit();
+        offset += 2 * kInputRowBytes;
+        b = b + 2 * Patch::kRowBytes;
+        wgmma_wait<1>();
+      };
+      // The warps that transposed the patch saw it filled.
+      barriers_.transposed[at.slot].wait(at.lap);
+      uint32_t even[2][4];  // One is being read while the other is loaded.
+      uint32_t odd[2][4];
 #pragma unroll 1
-    for (int row = 0; row < tiling_.rows; row += 4) {
-      multiply_two_rows(even, row);
-      if (row + 2 == tiling_.rows) break;
-      multiply_two_rows(odd, row + 2);
+      for (int row = 0; row < tiling_.rows; row += 4) {
+        multiply_two_rows(even);
+        if (row + 2 == tiling_.rows) break;
+        multiply_two_rows(odd);
+      }
+      wgmma_wait<0>();
+      barriers_.ring.release(at.slot);
     }
-    wgmma_wait<0>();
-    barriers_.ring.release(at.slot);
   }
 
   __device__ __forceinline__ void multiply(int warp) {
     float sums[kN / 2] = {};
     pin_registers(sums);
-    RingCursor at{tiling_.stages};
-    int spent = -1;
-    for (int patch = first_patch_; patch < end_patch_; ++patch, at.advance()) {
-      if constexpr (kTf32) {
-        multiply_tf32(sums, at, warp);
-      } else {
-        multiply_16_bit(sums, at, warp, spent);
-      }
-      spent = at.slot;
+    if constexpr (kTf32) {
+      multiply_tf32(sums, warp);
+    } else {
+      multiply_16_bit(sums, warp);
     }
-    wgmma_wait<0>();
     pin_registers(sums);
 
     if (in_block_ * kTileChannels + warp % kWarpsPerGroup * 16 >= p_.in_channels) return;
@@ -229,7 +256,7 @@ class Correlator {
   unsigned char* stages_;
   Barriers& barriers_;
   int split_, in_block_, out_block_, plane_;
-  int first_patch_, end_patch_;
+  int first_patch_, patches_;
 };
 
 template <class T, int Window, int Width>

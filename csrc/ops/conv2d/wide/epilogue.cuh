@@ -100,11 +100,15 @@ __device__ __forceinline__ void finish_tile(float (&sums)[Pixels / 2], const Epi
   constexpr int kLines = Pixels / kStripWidth;
   const View4& output = epilogue.output;
   if (!epilogue.pool) {
+    // The pairs that are stored together are two channels of a pixel or, in NCHW, the reverse.
+    const bool planar = output.stride.c != 1;
     const bool second_inside = corner.column + 1 < output.size.w;
+    const int64_t second = planar ? output.stride.c : output.stride.w;
     for_each_line<T, kLines>(epilogue, corner, [&](auto f, int line, T* to) {
       const float* four = sums + 4 * line;
-      store_pair(to, f.value(four[0]), f.value(four[2]));
-      if (second_inside) store_pair(to + output.stride.w, f.value(four[1]), f.value(four[3]));
+      store_pair(to, f.value(four[0]), f.value(planar ? four[1] : four[2]));
+      if (second_inside)
+        store_pair(to + second, f.value(planar ? four[2] : four[1]), f.value(four[3]));
     });
     return;
   }

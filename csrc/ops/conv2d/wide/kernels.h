@@ -1,5 +1,4 @@
-// The launchers that make up a wide convolution. Images are channels-last, in the problem's dtype,
-// with aligned rows.
+// The launchers that make up a wide convolution. wide.h gives their images' layouts.
 //
 // Each kernel awaits the one before it and only then releases the next. So when a kernel starts,
 // all but its immediate predecessor have finished, and one that needs nothing from that
