@@ -100,7 +100,8 @@ struct CopySquare {
         }
         uint4 bits;
         memcpy(&bits, values, sizeof bits);
-        *reinterpret_cast<uint4*>(target + i * to.row_stride + j) = bits;
+        // The compiler would split a plain store in four, to save moving registers.
+        __stcg(reinterpret_cast<uint4*>(target + i * to.row_stride + j), bits);
       }
     }
   }
