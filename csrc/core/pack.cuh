@@ -29,6 +29,12 @@ class Pack {
 
   __device__ __forceinline__ void store(T* to) const { *reinterpret_cast<Word*>(to) = word_; }
 
+  // The compiler sometimes splits a plain store of values that it has just selected; never this
+  // one.
+  __device__ __forceinline__ void store_global(T* to) const {
+    __stcg(reinterpret_cast<Word*>(to), word_);
+  }
+
   __device__ __forceinline__ T operator[](int lane) const {
     T values[N];
     memcpy(static_cast<void*>(values), &word_, kBytes);

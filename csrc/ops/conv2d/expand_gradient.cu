@@ -4,6 +4,7 @@
 
 #include "core/element.cuh"
 #include "core/launch.cuh"
+#include "core/pack.cuh"
 #include "ops/conv2d/layouts.h"
 
 namespace tno::conv2d {
@@ -25,23 +26,20 @@ struct Params {
 };
 
 template <class T, int Count>
-struct alignas(sizeof(T) * Count) Channels {
-  T values[Count];
-};
-
-template <class T, int Count>
-__device__ __forceinline__ Channels<T, Count> load_channels(const T* first, int64_t stride,
-                                                            bool gather) {
-  if (!gather) return *reinterpret_cast<const Channels<T, Count>*>(first);
-  Channels<T, Count> channels;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) channels.values[i] = first[i * stride];
+__device__ __forceinline__ Pack<T, Count> load_channels(const T* first, int64_t stride,
+                                                        bool gather) {
+  Pack<T, Count> channels;
+  if (gather) {
+    channels.fill([&](int i) { return first[i * stride]; });
+  } else {
+    channels.load(first);
+  }
   return channels;
 }
 
 template <class T, int Count, bool Pool>
 __global__ void __launch_bounds__(kThreads) expand(const __grid_constant__ Params p) {
-  using Values = Channels<T, Count>;
+  using Values = Pack<T, Count>;
   const int64_t index = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.run_shift;
   const auto run = static_cast<uint32_t>(index / p.vectors);
   const auto c = static_cast<uint32_t>(index - int64_t{run} * p.vectors) * Count;
@@ -55,23 +53,21 @@ __global__ void __launch_bounds__(kThreads) expand(const __grid_constant__ Param
 
   const Dims4& size = p.gradient.size;
   Values gradient{};
-  Channels<uint8_t, Count> winners{};
+  Pack<uint8_t, Count> winners{};
   if (h < size.h && w < size.w) {
     gradient = load_channels<T, Count>(&p.gradient.at<T>(n, c, h, w), p.gradient.stride.c,
                                        p.gather_gradient);
     if constexpr (Pool) {
       const int64_t offset = ((n * size.h + h) * size.w + w) * size.c + c;
-      winners = *reinterpret_cast<const Channels<uint8_t, Count>*>(p.positions + offset);
+      winners.load(p.positions + offset);
     }
     if (p.activation.kind != ActivationKind::kIdentity) {
       const Values output =
           load_channels<T, Count>(&p.output.at<T>(n, c, h, w), p.output.stride.c, p.gather_output);
       with_formula(p.activation, [&](auto formula) {
-#pragma unroll
-        for (int i = 0; i < Count; ++i) {
-          gradient.values[i] = static_cast<T>(formula.gradient(
-              static_cast<float>(gradient.values[i]), static_cast<float>(output.values[i])));
-        }
+        gradient.fill([&](int i) {
+          return formula.gradient(static_cast<float>(gradient[i]), static_cast<float>(output[i]));
+        });
       });
     }
   }
@@ -83,11 +79,8 @@ __global__ void __launch_bounds__(kThreads) expand(const __grid_constant__ Param
     const int64_t column = int64_t{w} * kSide + cell % kSide;
     if (row >= p.expanded.size.h || column >= p.expanded.size.w) continue;
     Values share;
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      share.values[i] = winners.values[i] == cell ? gradient.values[i] : T{};
-    }
-    reinterpret_cast<Values&>(p.expanded.at<T>(n, c, row, column)) = share;
+    share.fill([&](int i) { return winners[i] == cell ? gradient[i] : T{}; });
+    share.store_global(&p.expanded.at<T>(n, c, row, column));
   }
 }
 
