@@ -32,7 +32,7 @@ struct CorrelateJob {
 // What a block's warps hand to each other at the end, in the place of the wide tiles.
 struct BlockSums {
   float products[kTileWarps][kWarpTerms][kSumPitch];
-  float thin_totals[kTileWarps][kMostThinChannels];
+  float thin_totals[kTileWarps][kMaxThinChannels];
 };
 
 template <class T, WideMode M>
@@ -116,11 +116,11 @@ class WarpSums {
   float sums_[kTermOctets][2][4] = {};
 };
 
-__device__ __forceinline__ void publish_totals(const float (&totals)[kMostThinChannels],
+__device__ __forceinline__ void publish_totals(const float (&totals)[kMaxThinChannels],
                                                BlockSums& block) {
   const Seat seat = my_seat();
 #pragma unroll
-  for (int channel = 0; channel < kMostThinChannels; ++channel) {
+  for (int channel = 0; channel < kMaxThinChannels; ++channel) {
     float total = totals[channel];
 #pragma unroll
     for (int apart = kLanes / 2; apart > 0; apart /= 2) {
@@ -145,7 +145,7 @@ __device__ __forceinline__ void write_partials(const CorrelateJob& job, const Bl
     for (int group = 0; group < job.channel_groups; ++group, warp += job.team_size.value()) {
       const bool thin_bias = term == depth && job.side == BiasSide::kThin;
       const float* source = thin_bias ? block.thin_totals[0] : &block.products[warp][row][offset];
-      const int stride = thin_bias ? kMostThinChannels : kWarpTerms * kSumPitch;
+      const int stride = thin_bias ? kMaxThinChannels : kWarpTerms * kSumPitch;
       const int count = thin_bias ? kTileWarps : job.team_size.value();
       Run<float, 4> total{};
 #pragma unroll 4

@@ -95,12 +95,12 @@ __device__ __forceinline__ void contract_share(const Job& job) {
   // The weights are wanted with the first stage, so they must not queue behind the others.
   stream.request();
   int requests = 1;
-  auto& bias = *reinterpret_cast<Run<float, kMostThinChannels>*>(shared + plan.bias_start);
+  auto& bias = *reinterpret_cast<Run<float, kMaxThinChannels>*>(shared + plan.bias_start);
   const auto finish_starting = [&] {
     if (requests == Plan::kStages) return;
 #pragma unroll 1
     for (; requests < Plan::kStages; ++requests) stream.request();
-    if (threadIdx.x < kMostThinChannels) {
+    if (threadIdx.x < kMaxThinChannels) {
       bias.values[threadIdx.x] = load_bias<T>(job.pass.bias, threadIdx.x);
     }
   };

@@ -25,7 +25,7 @@ __device__ __forceinline__ void correlate_tiles(const Job& job) {
   auto* wide = reinterpret_cast<Wide*>(dynamic_shared_memory());
   CorrelateHalo<T, M> halo(job.pass, wide + 2, 1.0F);
   WarpSums<T, M> sums(job, halo);
-  float thin_totals[kMostThinChannels] = {};
+  float thin_totals[kMaxThinChannels] = {};
   const Divisor::Result block = job.slices.divide(blockIdx.x);
   const auto walker = static_cast<uint32_t>(block.quotient);
   const int first_channel = block.remainder * Wide::kChannels;
@@ -153,7 +153,7 @@ void correlate(const Pass& pass, const SavedOutput& saved, BiasSide side, const 
     job.pass.thin.size.c = side == BiasSide::kWide ? 0 : pass.thin.size.c;
     if (side == BiasSide::kThin) {
       job.pass.wide.data = nullptr;
-      job.pass.wide.size.c = kMostThinChannels;  // Room for the bias's partial sums.
+      job.pass.wide.size.c = kMaxThinChannels;  // Room for the bias's partial sums.
     }
   }
   const bool activated = pass.fusion.activation.kind != ActivationKind::kIdentity;

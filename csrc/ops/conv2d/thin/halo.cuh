@@ -88,7 +88,7 @@ class Halo {
   }
 
   // Also adds up each channel. Tiles overlap; a shared pixel counts in the first one that holds it.
-  __device__ __forceinline__ void deposit(const Tile& tile, float (&totals)[kMostThinChannels]) {
+  __device__ __forceinline__ void deposit(const Tile& tile, float (&totals)[kMaxThinChannels]) {
     const bool new_column = column_ >= kOverlap || tile.digit[0] == 0;
     const bool new_row = row_ >= kOverlap || tile.digit[1] == 0;
     deposit([&](int channel, int sweep, float value) {
@@ -138,7 +138,7 @@ class Halo {
 
   template <class Observe>
   __device__ __forceinline__ void deposit(const Observe& observe) {
-    float values[kMostThinChannels][kSweeps] = {};
+    float values[kMaxThinChannels][kSweeps] = {};
     for_each_cell([&](int channel, int sweep, float* cell) {
       const float value = fetches_[channel].value(pass_.thin.dtype, sweep);
       observe(channel, sweep, value);
@@ -160,7 +160,7 @@ class Halo {
   const Pass& pass_;
   float* cells_;
   int row_, column_;
-  Fetch<kSweeps> fetches_[kMostThinChannels];
+  Fetch<kSweeps> fetches_[kMaxThinChannels];
 };
 
 }  // namespace tno::conv2d::thin

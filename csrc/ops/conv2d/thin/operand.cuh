@@ -134,7 +134,7 @@ __device__ __forceinline__ float load_bias(const View4& bias, int64_t channel) {
 template <class Body>
 __device__ __forceinline__ void for_each_thin_channel(const Pass& pass, const Body& body) {
 #pragma unroll
-  for (int channel = 0; channel < kMostThinChannels; ++channel) {
+  for (int channel = 0; channel < kMaxThinChannels; ++channel) {
     if (channel >= static_cast<int>(pass.thin.size.c)) break;
     body(channel);
   }

@@ -5,11 +5,11 @@
 
 #include "core/context.h"
 #include "core/view.h"
-#include "ops/conv2d/thin/thin.h"
+#include "ops/conv2d/tuned.h"
 
 namespace tno::conv2d::thin {
 
-constexpr int kMostDepth = kMostThinChannels * 5 * 5;
+constexpr int kMostDepth = kMaxThinChannels * 5 * 5;
 
 // A cross-correlation between a wide and a thin tensor: pixel p of the target meets, through tap d,
 // pixel p + d - pad of the source. The target is the thin tensor in contract, else the wide one.

@@ -15,7 +15,7 @@ using Products = float[ContractPlan::kMostTermGroups][2][4];
 
 class ProductRing {
   using Plan = ContractPlan;
-  using Pixel = float[kMostThinChannels];
+  using Pixel = float[kMaxThinChannels];
 
  public:
   // There are two threads for each of a round's places. The second works only behind an upsample,
@@ -52,7 +52,7 @@ class ProductRing {
 
   // Writes the outputs that this round completes. `done` counts the places of earlier rounds.
   __device__ __forceinline__ void finish_round(int64_t done, int64_t block_outputs,
-                                               const Run<float, kMostThinChannels>& bias) {
+                                               const Run<float, kMaxThinChannels>& bias) {
     const int scale = pass_.fusion.upsample ? 2 : 1;
     if (down_ >= scale) return skip_round();
     const auto output = static_cast<uint64_t>(done + index_ - plan_.reach);
@@ -65,7 +65,7 @@ class ProductRing {
                                          static_cast<uint32_t>(scale * x));
 #pragma unroll 1
       for (int across = 0; across < scale; ++across, offset += pass_.thin.stride.w) {
-        Run<float, kMostThinChannels> pixel = bias;
+        Run<float, kMaxThinChannels> pixel = bias;
         if (pass_.kernel == 3) {
           gather<3>(first, across, pixel.values);
         } else {

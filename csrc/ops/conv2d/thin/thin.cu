@@ -8,7 +8,7 @@
 namespace tno::conv2d {
 namespace {
 
-bool has_thin_input(const Problem& problem) { return problem.input.c <= kMostThinChannels; }
+bool has_thin_input(const Problem& problem) { return problem.input.c <= kMaxThinChannels; }
 
 thin::Pass forward_pass(const Problem& problem, View4 input, View4 output, View4 weight,
                         View4 bias) {

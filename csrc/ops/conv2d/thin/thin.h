@@ -11,8 +11,6 @@
 
 namespace tno::conv2d {
 
-constexpr int kMostThinChannels = 4;
-
 // Thin-input layers may fuse an activation and a pool; thin-output ones an upsample and an
 // activation.
 void thin_forward(const Problem& problem, const Forward& tensors, const Context& context);
