@@ -91,7 +91,7 @@ class WarpSums {
                                               int rows, int columns) {
     const int column = first_column + 2 * seat_.member;
     Operand<T> channels[4];
-    wide.read_window(job_.pass.fusion.activation, row, column, channel_, channels);
+    wide.read_window(row, column, channel_, channels);
 #pragma unroll
     for (int i = 0; i < kTermOctets; ++i) {
       const float* term = halo_.term_at(locations_[i], row, 2 * seat_.member);

@@ -54,6 +54,7 @@ __device__ __forceinline__ void correlate_tiles(const Job& job) {
     job.tiles.advance(next);
     request(next, stage ^ 1);
     await_copies<1>();
+    wide[stage].undo(job.pass.fusion.activation);
     __syncthreads();
     sums.add(tile, wide[stage]);
     __syncthreads();

@@ -82,6 +82,21 @@ __device__ __forceinline__ Operand<T> pack(float a, float b, float c, float d) {
   }
 }
 
+// Rounds one vector's worth of values to T, as they are stored: TF32 keeps all their bits.
+template <class T>
+__device__ __forceinline__ Run<uint32_t, 4> pack_vector(const float* values) {
+  Run<uint32_t, 4> words;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (kIsTf32<T>) {
+      words.values[i] = bits_as<uint32_t>(values[i]);
+    } else {
+      words.values[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+    }
+  }
+  return words;
+}
+
 // sums (16 x 8) += A (16 x 16) * B (16 x 8). `upper` and `lower` are rows quad and quad + 8 of A.
 template <class T>
 __device__ __forceinline__ void multiply(float (&sums)[4], const Operand<T>& upper,

@@ -1,5 +1,5 @@
 // A tile of the wide tensor in shared memory, as correlate reads it. Behind a fused activation or
-// pool it holds what the forward pass saved, and the full gradient exists only in registers.
+// pool it also holds what the forward pass saved. A pool's full gradient exists only in registers.
 #pragma once
 
 #include <cstdint>
@@ -32,11 +32,7 @@ class WideTile {
   // Starts this thread's copies. What lies outside the tensor becomes zero.
   __device__ __forceinline__ void request(const Pass& pass, const SavedOutput& saved,
                                           const Tile& tile, int first_channel) {
-    constexpr int kSize = Vector<T>::kSize;
-    constexpr int kSweepRows = kTileThreads / kLineVectors / kStoredColumns;
-    const auto vector = static_cast<int>(threadIdx.x % kLineVectors);
-    const auto column = static_cast<int>(threadIdx.x / kLineVectors % kStoredColumns);
-    const auto row = static_cast<int>(threadIdx.x / kLineVectors / kStoredColumns);
+    const auto [vector, column, row] = my_spot();
     const Dims4& size = pass.wide.size;
     const int x = tile.digit[0] * kStoredColumns + column;
     const int y = tile.digit[1] * kStoredRows + row;
@@ -61,63 +57,79 @@ class WideTile {
     }
   }
 
+  // Carries the values that this thread copied back through the activation, once they have landed.
+  __device__ __forceinline__ void undo(const Activation& activation) {
+    if (!kSaved || activation.kind == ActivationKind::kIdentity) return;
+    const Spot spot = my_spot();
+    with_formula(activation, [&](auto formula) {
+#pragma unroll
+      for (int down = 0; down < kStoredRows; down += kSweepRows) {
+        auto* mine = reinterpret_cast<Vector<T>*>(records_[spot.row + down][spot.column]);
+        const Vector<T> gradients = mine[spot.vector];
+        const Vector<T> outputs = mine[spot.vector + kLineVectors];
+        float values[kSize];
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) {
+          values[i] = formula.gradient(static_cast<float>(gradients.values[i]),
+                                       static_cast<float>(outputs.values[i]));
+        }
+        *reinterpret_cast<Run<uint32_t, 4>*>(mine + spot.vector) = pack_vector<T>(values);
+      }
+    });
+  }
+
   // For each of four channels, the 2 x 2 pixels that start at (row, column), in row order.
-  __device__ __forceinline__ void read_window(const Activation& activation, unsigned row,
-                                              unsigned column, int channel,
+  __device__ __forceinline__ void read_window(unsigned row, unsigned column, int channel,
                                               Operand<T> (&operands)[4]) const {
     constexpr int kPixels = kPooled ? 1 : 4;
     const unsigned char* first = records_[row / kWindow][column / kWindow];
-    const auto read = [&](int pixel, int line) {
-      const int record = (pixel / 2 * kStoredColumns + pixel % 2) * kRecordBytes;
-      return *reinterpret_cast<const Run<T, 4>*>(first + record + line + channel * int{sizeof(T)});
-    };
     Run<T, 4> stored[kPixels];
 #pragma unroll
-    for (int pixel = 0; pixel < kPixels; ++pixel) stored[pixel] = read(pixel, 0);
-
-    if constexpr (!kSaved && !kIsTf32<T>) {
+    for (int pixel = 0; pixel < kPixels; ++pixel) {
+      const unsigned char* record = first + (pixel / 2 * kStoredColumns + pixel % 2) * kRecordBytes;
+      stored[pixel] = *reinterpret_cast<const Run<T, 4>*>(record + channel * int{sizeof(T)});
+    }
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        operands[i] = bits_as<Operand<T>>(Run<T, 4>{
-            {stored[0].values[i], stored[1].values[i], stored[2].values[i], stored[3].values[i]}});
+    for (int i = 0; i < 4; ++i) {
+      Run<T, kPixels> window;
+#pragma unroll
+      for (int pixel = 0; pixel < kPixels; ++pixel) {
+        window.values[pixel] = stored[pixel].values[i];
+        if constexpr (kIsTf32<T>) window.values[pixel] = staged<T>(window.values[pixel]);
       }
-    } else {
-      float values[4][kPixels];
-      with_formula(kSaved ? activation : Activation{}, [&](auto formula) {
-#pragma unroll
-        for (int pixel = 0; pixel < kPixels; ++pixel) {
-          const Run<T, 4> outputs = kSaved ? read(pixel, kLineBytes) : stored[pixel];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            values[i][pixel] =
-                staged<T>(formula.gradient(static_cast<float>(stored[pixel].values[i]),
-                                           static_cast<float>(outputs.values[i])));
-          }
-        }
-      });
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if constexpr (kPooled) {
-          const auto winners = *reinterpret_cast<const uint32_t*>(first + 2 * kLineBytes + channel);
-          operands[i] = spread(values[i][0], winners >> (8 * i) & 3);
-        } else {
-          operands[i] = pack<T>(values[i][0], values[i][1], values[i][2], values[i][3]);
-        }
+      if constexpr (kPooled) {
+        const auto winners = *reinterpret_cast<const uint32_t*>(first + 2 * kLineBytes + channel);
+        operands[i] = spread(window.values[0], winners >> (8 * i) & 3);
+      } else {
+        operands[i] = bits_as<Operand<T>>(window);
       }
     }
   }
 
  private:
+  static constexpr int kSize = Vector<T>::kSize;
   static constexpr int kStoredRows = kRows / kWindow;
   static constexpr int kStoredColumns = kTileColumns / kWindow;
+  static constexpr int kSweepRows = kTileThreads / kLineVectors / kStoredColumns;
+
+  // A thread looks after one vector of one column, in one row of each sweep.
+  struct Spot {
+    int vector, column, row;
+  };
+
+  static __device__ __forceinline__ Spot my_spot() {
+    const unsigned pixel = threadIdx.x / kLineVectors;
+    return {static_cast<int>(threadIdx.x % kLineVectors), static_cast<int>(pixel % kStoredColumns),
+            static_cast<int>(pixel / kStoredColumns)};
+  }
 
   // A window with `value` at its winner, and zeros elsewhere.
-  static __device__ __forceinline__ Operand<T> spread(float value, uint32_t winner) {
+  static __device__ __forceinline__ Operand<T> spread(T value, uint32_t winner) {
     if constexpr (kIsTf32<T>) {
       const auto at = [&](uint32_t pixel) { return winner == pixel ? value : 0.0F; };
       return pack<T>(at(0), at(1), at(2), at(3));
     } else {
-      return bits_as<Operand<T>>(uint64_t{pack_pair<T>(value, 0)} << (16 * winner));
+      return bits_as<Operand<T>>(uint64_t{bits_as<uint16_t>(value)} << (16 * winner));
     }
   }
 
