@@ -11,32 +11,40 @@ namespace {
 
 enum class Mode : uint8_t { kPlain, kPooled, kBoxed };
 
-// Each warp takes two rows of a tile, for all the channels of its block's slice.
+// Each warp takes two rows of a tile, for one slice of its block's channels at a time.
 constexpr int kTileRows = 2 * kTileWarps;
 constexpr int kSliceChannels = 64;
 constexpr int kOctets = kSliceChannels / 8;  // One product makes 8 channels.
 constexpr int kHalfChannels = kSliceChannels / 2;
 constexpr int kStepTerms = 16;
 constexpr int kMostSteps = ceil_div(kMostDepth, kStepTerms);
+constexpr int kMostSlices = 4;
+constexpr int kFilterSteps = 8;  // For all of a block's slices.
+static_assert(kFilterSteps >= kMostSteps);
 
 // A warp reads runs of up to 17 cells from two rows, which this pitch puts 17 banks apart.
 template <class T, Mode M>
 using ExpandHalo = Halo<T, kTileRows, 49, M == Mode::kBoxed>;
 
+// TF32 has the registers for a loop over slices only where a pool leaves fewer outputs.
+template <class T, Mode M>
+constexpr int kSliceLimit = kIsTf32<T>&& M != Mode::kPooled ? 1 : kMostSlices;
+
 struct Job {
   Pass pass;
   uint8_t* positions;
   TileOdometer tiles;
-  Divisor slices;
+  Divisor spans;  // A block keeps one span of the channels.
+  int slices;     // In a span.
   int steps;
 };
 
 // Ready for each lane to read in one access. In each step, member m has terms m, m + 4, ...
 template <class T>
 struct Filter {
-  Run<T, 4> weights[kMostSteps][kOctets * kLanes];
+  Run<T, 4> weights[kFilterSteps][kOctets * kLanes];
   Run<int, 4> locations[kMostSteps][4];
-  float bias[kSliceChannels];
+  float bias[kMostSlices * kSliceChannels];
 };
 
 // The channel in the slice of a member's value number `value`; an octet gives it two values.
@@ -60,17 +68,24 @@ template <class T>
 __device__ __forceinline__ void stage_filter(const Job& job, int first_channel, Filter<T>& filter) {
   const Seat seat = my_seat();
 #pragma unroll 1
-  for (unsigned group = seat.warp; group < 4U * job.steps; group += kTileWarps) {
-    Weights<T, kOctets> weights;
-    weights.start(job.pass, first_channel + seat.quad, static_cast<int>(4 * group) + seat.member);
-    // The bias comes along, so that there is one wait for both.
-    if (group < kSliceChannels / kLanes) {
-      filter.bias[threadIdx.x] = load_bias<T>(job.pass.bias, first_channel + threadIdx.x);
-    }
-    Run<T, 4>* first = filter.weights[group / 4] + place_of<T>(seat.quad) + seat.member;
+  for (int slice = 0; slice < job.slices; ++slice) {
+    const int channel = slice * kSliceChannels;
+#pragma unroll 1
+    for (unsigned group = seat.warp; group < 4U * job.steps; group += kTileWarps) {
+      Weights<T, kOctets> weights;
+      weights.start(job.pass, first_channel + channel + seat.quad,
+                    static_cast<int>(4 * group) + seat.member);
+      // The bias comes along, so that there is one wait for both.
+      if (group < kSliceChannels / kLanes) {
+        const int mine = channel + static_cast<int>(threadIdx.x);
+        filter.bias[mine] = load_bias<T>(job.pass.bias, first_channel + mine);
+      }
+      Run<T, 4>* first =
+          filter.weights[slice * job.steps + group / 4] + place_of<T>(seat.quad) + seat.member;
 #pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      first[place_of<T>(8 * i)].values[group % 4] = weights.value(job.pass, i);
+      for (int i = 0; i < kOctets; ++i) {
+        first[place_of<T>(8 * i)].values[group % 4] = weights.value(job.pass, i);
+      }
     }
   }
 }
@@ -101,11 +116,20 @@ class RowPair {
 
   __device__ __forceinline__ void run(const ExpandHalo<T, M>& halo) {
     if (rows_left_ <= 0) return;
-    add_step(halo, 0);
 #pragma unroll 1
-    for (int step = 1; step < job_.steps; ++step) add_step(halo, step);
-    finish_half(0);
-    if (channels_left_ > kHalfChannels) finish_half(1);
+    for (slice_ = 0;; ++slice_) {
+      memset(sums_, 0, sizeof sums_);
+      add_step(halo, 0);
+#pragma unroll 1
+      for (int step = 1; step < job_.steps; ++step) add_step(halo, step);
+      finish_half(0);
+      if (channels_left_ > kHalfChannels) finish_half(1);
+      if (kSliceLimit<T, M> == 1 || slice_ + 1 == job_.slices || channels_left_ <= kSliceChannels) {
+        return;
+      }
+      origin_ += kSliceChannels;
+      channels_left_ -= kSliceChannels;
+    }
   }
 
  private:
@@ -125,7 +149,8 @@ class RowPair {
 #pragma unroll
     for (int octet = 0; octet < kOctets; ++octet) {
       if (octet == kOctets / 2 && channels_left_ <= kHalfChannels) break;
-      const auto weights = load_words<T>(&filter_.weights[step][octet * kLanes + seat_.lane]);
+      const auto weights =
+          load_words<T>(&filter_.weights[slice_ * job_.steps + step][octet * kLanes + seat_.lane]);
       multiply<T>(sums_[0][octet], patches[0], patches[1], weights);
       multiply<T>(sums_[1][octet], patches[2], patches[3], weights);
     }
@@ -141,7 +166,8 @@ class RowPair {
     Run<uint32_t, 2> winners{};  // A byte for each value.
 #pragma unroll
     for (int i = 0; i < kHalfValues; ++i) {
-      const float bias = filter_.bias[channel_of<T>(seat_.member, first + i)];
+      const float bias =
+          filter_.bias[slice_ * kSliceChannels + channel_of<T>(seat_.member, first + i)];
       if constexpr (kPooled) {
         float leader = sum(0, first + i);
         uint32_t winner = 0;
@@ -181,18 +207,9 @@ class RowPair {
     const View4& wide = job_.pass.wide;
     const int row = pixel / 2;
     const int column = pixel % 2 * kPixelSpacing;
-    Run<uint32_t, 4> words;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (kIsTf32<T>) {
-        words.values[i] = bits_as<uint32_t>(values[i]);
-      } else {
-        words.values[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
-      }
-    }
     T* target = static_cast<T*>(wide.data) + origin_ + pixel_offset(wide.size, 0, row, column);
     if (row < rows_left_ && column < columns_left_ && channel < channels_left_) {
-      store_vector(target + channel, words);
+      store_vector(target + channel, pack_vector<T>(values));
     }
   }
 
@@ -216,6 +233,7 @@ class RowPair {
   Seat seat_;
   int64_t origin_;
   int rows_left_, columns_left_, channels_left_;
+  int slice_ = 0;
   float sums_[2][kOctets][4] = {};
 };
 
@@ -223,8 +241,8 @@ template <class T, Mode M>
 __device__ __forceinline__ void expand_tiles(const Job& job) {
   auto& filter = *reinterpret_cast<Filter<T>*>(dynamic_shared_memory());
   ExpandHalo<T, M> halo(job.pass, dynamic_shared_memory() + sizeof filter, 0.0F);
-  const auto [walker, slice] = job.slices.divide(blockIdx.x);
-  const int first_channel = slice * kSliceChannels;
+  const auto [walker, span] = job.spans.divide(blockIdx.x);
+  const int first_channel = span * job.slices * kSliceChannels;
   const int64_t images = job.pass.wide.size.n;
   Tile tile = job.tiles.at(static_cast<uint32_t>(walker));
   const int term = static_cast<int>(threadIdx.x);
@@ -255,14 +273,19 @@ __global__ void __launch_bounds__(kTileThreads, kTileBlocksPerMultiprocessor)
 
 template <class T, Mode M>
 void launch_expand(const Pass& pass, uint8_t* positions, const Context& context) {
-  Job job{pass, positions, tiles_of(pass, kTileRows),
-          Divisor(ceil_div(pass.wide.size.c, kSliceChannels)), ceil_div(pass.depth(), kStepTerms)};
+  Job job{pass, positions, tiles_of(pass, kTileRows), {}, 0, ceil_div(pass.depth(), kStepTerms)};
   const int64_t tiles = job.tiles.places_per_image() * pass.wide.size.n;
-  const int64_t walkers = walkers_per_wave(job.slices.value(), tiles, context.gpu);
+  // Slices share a tile's halo, so a block takes as many as still leave a whole wave of blocks.
+  const int64_t slices = ceil_div(pass.wide.size.c, kSliceChannels);
+  const int64_t affordable = tiles * slices / blocks_per_wave(context.gpu);
+  const int most = std::min(kSliceLimit<T, M>, kFilterSteps / job.steps);
+  job.spans = Divisor(ceil_div(slices, std::clamp<int64_t>(affordable, 1, most)));
+  job.slices = static_cast<int>(ceil_div(slices, job.spans.value()));
+  const int64_t walkers = walkers_per_wave(job.spans.value(), tiles, context.gpu);
   job.tiles.step = job.tiles.at(walkers);
   const int shared_bytes = int{sizeof(Filter<T>)} + ExpandHalo<T, M>::bytes(pass);
   launch<thin_expand_kernel<T, M>>(
-      context, {dim3(walkers * job.slices.value()), dim3(kTileThreads), shared_bytes}, job);
+      context, {dim3(walkers * job.spans.value()), dim3(kTileThreads), shared_bytes}, job);
 }
 
 }  // namespace

@@ -27,9 +27,13 @@ inline TileOdometer tiles_of(const Pass& pass, int tile_rows) {
           {}};
 }
 
-// A block keeps one slice of the channels and walks over the tiles. How many can walk at once?
+inline int blocks_per_wave(const GpuInfo& gpu) {
+  return gpu.multiprocessors * kTileBlocksPerMultiprocessor;
+}
+
+// A block keeps some of the channels and walks over the tiles. How many can walk at once?
 inline int64_t walkers_per_wave(int slices, int64_t tiles, const GpuInfo& gpu) {
-  return std::clamp<int64_t>(gpu.multiprocessors * kTileBlocksPerMultiprocessor / slices, 1, tiles);
+  return std::clamp<int64_t>(blocks_per_wave(gpu) / slices, 1, tiles);
 }
 
 // One float32 plane for each thin channel, then a stretch of `filler` for the terms past the end of
