@@ -1,12 +1,11 @@
 // Wide to thin: the forward pass of a thin-output layer, the input gradient of a thin-input one.
 //
-// The bottleneck is reading the wide tensor, so each wide pixel is loaded once and multiplied by
-// all the filter's terms at once; an output is then a sum of its neighbours' products. The padded
-// images are cut into strips and read as one long run of places. Each block streams its share of
-// the run, and keeps the products of the last few rows in a ring instead of reading them again.
+// The bottleneck is reading the wide tensor, as long as each pixel costs few instructions. A warp
+// holds a band of rows in registers, so the tensor cores sum over tap rows as well as channels.
+// Only the tap columns are left to add, through shared memory.
 #include "core/launch.cuh"
+#include "ops/conv2d/thin/column_sums.cuh"
 #include "ops/conv2d/thin/pixel_stream.cuh"
-#include "ops/conv2d/thin/product_ring.cuh"
 
 namespace tno::conv2d::thin {
 namespace {
@@ -18,134 +17,180 @@ struct Job {
   Plan plan;
 };
 
-// The filter as a matrix of terms by channels, or as many lines of channels as fit.
-template <class T>
+// The weights of as many chunks as fit, indexed (chunk, term, tap row, channel).
+template <class T, class B>
 class Filter {
-  static constexpr int kLineChannels = PixelStream<T>::kLineChannels;
-  static constexpr int kBatch = 16;
-  using Batch = Weights<T, kBatch>;
+  static constexpr int kKernel = B::kKernel;
+  static constexpr int kChunk = kChunkChannels<T>;
+  static constexpr int kBatch = kKernel == 3 ? 4 : 1;  // What registers allow in flight at once.
 
  public:
   __device__ __forceinline__ Filter(const Job& job, unsigned char* shared)
-      : job_(job), seat_(my_seat()), matrix_(shared) {}
+      : job_(job), weights_(shared) {
+    // A product's spare rows repeat the last term, and their sums are dropped.
+    const int lane = my_seat().lane;
+    const int term = min(first_thin_channel<B>() * kKernel + lane % 16, terms() - 1);
+    operand_ = shared + term * B::kTermBytes + lane / 16 * kVectorBytes;
+  }
 
-  // Warps load in turns of four terms by 128 channels, and call meanwhile() before they wait.
+  // A thread keeps to one thin channel. It loads all taps for a batch of wide channels, and calls
+  // meanwhile() before it waits for them.
   template <class Meanwhile>
-  __device__ __forceinline__ void stage(int first_line, const Meanwhile& meanwhile) const {
+  __device__ __forceinline__ void stage(int first_step, const Meanwhile& meanwhile) const {
     const Plan& plan = job_.plan;
-    const int channels = plan.resident_lines * kLineChannels;
+    const View4& filter = job_.pass.filter;
+    const int first = first_step * plan.teams * kChunk;
+    const int left = static_cast<int>(filter.size.n) - first;
+    const int channels = min(plan.resident_steps * plan.teams * kChunk, round_up(left, kChunk));
+    const Divisor::Result thread = plan.thin_channels.divide(threadIdx.x);
+    const auto rank = static_cast<int>(thread.quotient);
+    const auto thin = static_cast<uint32_t>(thread.remainder);
 #pragma unroll 1
-    for (int turn = seat_.warp;; turn += plan.warps) {
-      const Divisor::Result spot = plan.term_quads.divide(static_cast<uint32_t>(turn));
-      const int term = 4 * spot.remainder + seat_.member;
-      const int channel = static_cast<int>(spot.quotient) * kBatch * Batch::kSpacing;
-      Batch batch;
-      if (channel < channels) {
-        batch.start(job_.pass, first_line * kLineChannels + channel + seat_.quad, term);
-      }
+    for (int turn = 0; turn < channels; turn += kBatch * plan.loaders) {
+      const int mine = rank < plan.loaders ? turn + rank : channels;
+      Taps taps[kBatch];
+      with_raw_data(filter, [&](const auto* data) {
+        data += filter.offset(static_cast<uint32_t>(first + mine), thin, 0, 0);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i, data += plan.loaders * filter.stride.n) {
+          if (mine + i * plan.loaders >= min(channels, left)) break;
+          request(data, taps[i]);
+        }
+      });
       meanwhile();
-      if (channel >= channels) return;
-      T* row = reinterpret_cast<T*>(matrix_ + term * plan.filter_pitch) + channel + seat_.quad;
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int step = i * Batch::kSpacing;
-        if (step % kLineChannels == 0 && channel + step >= channels) break;
-        row[step] = batch.value(job_.pass, i);
+        if (mine + i * plan.loaders >= channels) break;
+        deposit(mine + i * plan.loaders, thin, taps[i]);
       }
     }
   }
 
-  __device__ __forceinline__ void multiply(int index, const PixelLine& line,
-                                           Products& products) const {
-    const unsigned char* row = matrix_ + seat_.lane % 16 * job_.plan.filter_pitch +
-                               seat_.lane / 16 * kVectorBytes + index * Plan::kLineBytes;
+  __device__ __forceinline__ void multiply(int chunk, const BandPixels<B>& pixels,
+                                           BandSums<B>& sums) const {
+    const unsigned char* operand = operand_ + chunk * terms() * B::kTermBytes;
 #pragma unroll
-    for (int group = 0; group < Plan::kMostTermGroups; ++group) {
-      if (group >= job_.plan.term_groups) break;
+    for (int tap = 0; tap < kKernel; ++tap, operand += kChunkBytes) {
 #pragma unroll
-      for (int step = 0; step < PixelLine::kSteps; ++step) {
-        if (step == PixelLine::kSteps / 2 && !line.full) break;
+      for (int i = 0; i < 4; i += 2) {
         uint32_t weights[4];
-        load_matrices(weights, row + 2 * step * kVectorBytes);
-        mma_sync<T>(products[group][0], weights, line.words[step][0], line.words[step][1]);
-        mma_sync<T>(products[group][1], weights, line.words[step][2], line.words[step][3]);
+        load_matrices(weights, operand + i * kVectorBytes);
+#pragma unroll
+        for (int row = 0; row < B::kOutputRows; ++row) {
+          const auto& words = pixels[B::source(row, tap)];
+          mma_sync<T>(sums[row], weights, words[i], words[i + 1]);
+        }
       }
-      row += Plan::kGroupTerms * job_.plan.filter_pitch;
     }
   }
 
  private:
-  const Job& job_;
-  Seat seat_;
-  unsigned char* matrix_;
-};
-
-template <class T>
-__device__ __forceinline__ void contract_share(const Job& job) {
-  const Plan& plan = job.plan;
-  const int64_t begin = blockIdx.x * plan.share;
-  const int64_t left = plan.total - begin;
-  const int64_t outputs = left < plan.share ? left : plan.share;
-  const int64_t places = left < plan.share + plan.reach ? left : plan.share + plan.reach;
-  unsigned char* shared = dynamic_shared_memory();
-  PixelStream<T> stream(job.pass, plan, shared, begin, places);
-
-  await_previous_kernel();
-  release_next_kernel();
-  // The weights are wanted with the first stage, so they must not queue behind the others.
-  stream.request();
-  int requests = 1;
-  auto& bias = *reinterpret_cast<Run<float, kMaxThinChannels>*>(shared + plan.bias_start);
-  const auto finish_starting = [&] {
-    if (requests == Plan::kStages) return;
-#pragma unroll 1
-    for (; requests < Plan::kStages; ++requests) stream.request();
-    if (threadIdx.x < kMaxThinChannels) {
-      bias.values[threadIdx.x] = load_bias<T>(job.pass.bias, threadIdx.x);
-    }
+  // As a plain array type, nvcc 13 leaves part of an array of these uninitialised.
+  struct Taps {
+    Fetch<kKernel> rows[kKernel];
   };
 
-  const Filter<T> filter(job, shared + plan.filter_start);
-  ProductRing ring(job.pass, plan, shared + plan.ring_start, begin);
-  for (int64_t done = 0; done < places; done += plan.round_places) {
-    const bool busy = done + my_seat().warp * Plan::kWarpPlaces < places;
-    Products products = {};
-    for (int first = 0; first < plan.lines; first += plan.resident_lines) {
-      if (done == 0 || plan.resident_lines < plan.lines) {
+  __device__ __forceinline__ int terms() const { return job_.plan.thin_channels.value() * kKernel; }
+
+  template <class Raw>
+  __device__ __forceinline__ void request(const Raw* source, Taps& taps) const {
+    const Dims4& stride = job_.pass.filter.stride;
+#pragma unroll
+    for (int row = 0; row < kKernel; ++row, source += stride.h) {
+      taps.rows[row].start(source, stride.w, [](int) { return true; });
+    }
+  }
+
+  __device__ __forceinline__ void deposit(uint32_t wide, uint32_t thin, const Taps& taps) const {
+    unsigned char* first = weights_ + (wide / kChunk * terms() + thin * kKernel) * B::kTermBytes;
+#pragma unroll
+    for (int tap = 0; tap < kKernel * kKernel; ++tap) {
+      const int row = tap / kKernel;
+      const int column = tap % kKernel;
+      auto* target = reinterpret_cast<T*>(first + column * B::kTermBytes + row * kChunkBytes);
+      target[wide % kChunk] =
+          static_cast<T>(staged<T>(taps.rows[row].value(job_.pass.filter.dtype, column)));
+    }
+  }
+
+  const Job& job_;
+  unsigned char* weights_;
+  const unsigned char* operand_;  // This lane's row of A, for the first chunk and tap row.
+};
+
+template <class T, class B>
+__device__ __forceinline__ void contract_tiles(const Job& job) {
+  const Plan& plan = job.plan;
+  const Post post = my_post(plan);
+  unsigned char* shared = dynamic_shared_memory();
+  PixelStream<T, B> stream(job.pass, plan, post, shared);
+  const Filter<T, B> filter(job, shared + plan.filter_start);
+  ColumnSums<T, B> columns(job.pass, plan, post, shared + plan.sums_start);
+
+  // The weights are wanted first, so they must not queue behind the pixels.
+  int requests = 0;
+  const auto fill_stream = [&] {
+#pragma unroll 1
+    for (; requests < Plan::kStages; ++requests) stream.request();
+  };
+
+#pragma unroll 1
+  for (int round = 0; round < plan.rounds; ++round) {
+    BandSums<B> sums = {};
+#pragma unroll 1
+    for (int first = 0; first < plan.steps; first += plan.resident_steps) {
+      if (round == 0 || plan.resident_steps < plan.steps) {
         if (first > 0) __syncthreads();
-        filter.stage(first, finish_starting);
+        // Outside the loops, ptxas lifts the wait above the set-up, which then overlaps nothing.
+        await_previous_kernel();
+        release_next_kernel();
+        columns.request_bias();
+        filter.stage(first, fill_stream);
         __syncthreads();
       }
 #pragma unroll 1
-      for (int i = 0; busy && i < plan.resident_lines && first + i < plan.lines; ++i) {
-        PixelLine line;
-        stream.take(first + i, line);
-        filter.multiply(i, line, products);
+      for (int step = 0; step < plan.resident_steps && first + step < plan.steps; ++step) {
+        BandPixels<B> pixels;
+        stream.take(pixels);
+        if (is_below(((first + step) * plan.teams + post.team) * kChunkChannels<T>,
+                     job.pass.wide.size.c)) {
+          filter.multiply(step * plan.teams + post.team, pixels, sums);
+        }
       }
     }
+    if (round > 0) __syncthreads();
+    columns.put(sums);
     __syncthreads();
-    ring.put(products);
-    __syncthreads();
-    ring.finish_round(done, outputs, bias);
+    columns.finish_round();
   }
   await_copies<0>();
 }
 
-template <class T>
-__global__ void __launch_bounds__(Plan::kMostWarps* kLanes, 1)
+template <class T, class B>
+__global__ void __launch_bounds__(B::kMostWarps* kLanes, B::kMostBlocks)
     thin_contract_kernel(const __grid_constant__ Job job) {
-  if constexpr (kAmperePass) contract_share<T>(job);
+  if constexpr (kAmperePass) contract_tiles<T, B>(job);
+}
+
+template <class B>
+void launch_contract(const Pass& pass, const Context& context) {
+  const Job job{pass, plan_contract<B>(pass, context.gpu)};
+  const Plan& plan = job.plan;
+  const LaunchShape shape{dim3(plan.blocks, plan.slices), dim3(plan.threads()), plan.shared_bytes};
+  with_element(pass.dtype, [&](auto tag) {
+    launch<thin_contract_kernel<decltype(tag), B>>(context, shape, job);
+  });
 }
 
 }  // namespace
 
 void contract(const Pass& pass, const Context& context) {
-  const Job job{pass, plan_contract(pass, context.gpu)};
-  const Plan& plan = job.plan;
-  const LaunchShape shape{dim3(ceil_div(plan.total, plan.share)), dim3(plan.warps * kLanes),
-                          plan.shared_bytes};
-  with_element(pass.dtype,
-               [&](auto tag) { launch<thin_contract_kernel<decltype(tag)>>(context, shape, job); });
+  if (pass.fusion.upsample) {
+    if (pass.kernel == 3) return launch_contract<Band<3, true>>(pass, context);
+    return launch_contract<Band<5, true>>(pass, context);
+  }
+  if (pass.kernel == 3) return launch_contract<Band<3, false>>(pass, context);
+  return launch_contract<Band<5, false>>(pass, context);
 }
 
 }  // namespace tno::conv2d::thin

@@ -1,78 +1,75 @@
-// Brings one warp's share of contract's wide pixels through shared memory, a line of channels at a
-// time and some stages ahead of their use. Warps do not wait for each other here.
+// Brings one warp's columns of the wide image through shared memory, a chunk of channels at a time
+// and some steps ahead of their use. Warps do not wait for each other here.
 #pragma once
 
 #include <cstdint>
 
-#include "ops/conv2d/thin/contract_plan.h"
+#include "ops/conv2d/thin/contract_plan.cuh"
 #include "ops/conv2d/thin/operand.cuh"
 
 namespace tno::conv2d::thin {
 
-// One line of 16 pixels as B operands. A step, which is one product, takes 32 bytes of channels.
-struct PixelLine {
-  static constexpr int kSteps = ContractPlan::kLineBytes / 32;
-
-  uint32_t words[kSteps][4];  // Two for pixels 0 to 7, then two for 8 to 15.
-  bool full;                  // If not, the channels end in the first half.
-};
+// One chunk of a band's pixels. Each row makes two B operands.
+template <class B>
+using BandPixels = uint32_t[B::kWideRows][4];
 
 template <class T>
+constexpr int kChunkChannels = kChunkBytes / sizeof(T);
+
+// A warp's team, and the first of its columns in the tile.
+struct Post {
+  int team, column;
+};
+
+__device__ __forceinline__ Post my_post(const ContractPlan& plan) {
+  const auto [team, rank] = plan.team_size.divide(static_cast<uint32_t>(my_seat().warp));
+  return {static_cast<int>(team), rank * kWarpColumns};
+}
+
+template <class T, class B>
 class PixelStream {
   using Plan = ContractPlan;
+  static constexpr int kStageBytes = B::kStageBytes;
 
  public:
-  static constexpr int kLineChannels = Plan::kLineBytes / sizeof(T);
-
-  // A quad copies two pixels, 8 apart. Its even members track the first, its odd ones the second.
-  __device__ __forceinline__ PixelStream(const Pass& pass, const Plan& plan, unsigned char* shared,
-                                         int64_t begin, int64_t places)
-      : wide_(pass.wide),
-        plan_(plan),
-        seat_(my_seat()),
-        stages_(shared + seat_.warp * Plan::kWarpStreamBytes) {
-    // Neighbouring quads take pixels four apart, whose lines start in opposite banks.
-    const int pixel = seat_.quad / 2 + seat_.quad % 2 * 4;
-    const int tracked = seat_.warp * Plan::kWarpPlaces + pixel + seat_.member % 2 * 8;
-    target_ = pixel * Plan::kPixelPitch + seat_.member * kVectorBytes;
-    places_left_ = places - tracked;
-    place_ = plan.places.at(begin + tracked);
+  // A quad copies one column.
+  __device__ __forceinline__ PixelStream(const Pass& pass, const Plan& plan, const Post& post,
+                                         unsigned char* shared)
+      : wide_(pass.wide), plan_(plan) {
+    const Seat seat = my_seat();
+    const int column = post.column + seat.quad;
+    unsigned char* stages = shared + seat.warp * Plan::kStages * kStageBytes;
+    copy_to_ = stages + place_of(seat.quad, seat.member);
+    read_from_ = stages + place_of(seat.lane % 8, seat.lane / 8);
+    first_channel_ = post.team * kChunkChannels<T> + seat.member * Vector<T>::kSize;
+    rounds_left_ = column < plan.tile_outputs + B::kOverlap ? plan.rounds : 0;
+    column_ = plan.columns.at(blockIdx.x * plan.tile_outputs + column);
+    start_round();
   }
 
   __device__ __forceinline__ void request() {
-    if (channel_ == 0) start_round();
-    const int channels_left = static_cast<int>(wide_.size.c) - channel_;
-    const int mine = seat_.member * Vector<T>::kSize;
-    const T* source = static_cast<const T*>(wide_.data) + channel_ + mine;
-    unsigned char* target = stages_ + stage_ + target_;
+    const int channel = first_channel_ + step_ * plan_.teams * kChunkChannels<T>;
+    const int64_t height = inside_ && is_below(channel, wide_.size.c) ? wide_.size.h : 0;
+    const T* source = top_ + channel;
 #pragma unroll
-    for (int half = 0; half < kLineChannels; half += kLineChannels / 2) {
-      if (half > 0 && half >= channels_left) break;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        copy_async(target + 8 * i * Plan::kPixelPitch + half * sizeof(T),
-                   source + offsets_[i] + half, offsets_[i] >= 0 && half + mine < channels_left);
-      }
+    for (int row = 0; row < B::kWideRows; ++row, source += pixel_offset(wide_.size, 0, 1, 0)) {
+      copy_async(copy_to_ + stage_ + row * B::kRowBytes, source, is_below(y_ + row, height));
     }
     commit_copies();
-    stage_ = stage_ + Plan::kStageBytes == Plan::kWarpStreamBytes ? 0 : stage_ + Plan::kStageBytes;
-    channel_ = channels_left > kLineChannels ? channel_ + kLineChannels : 0;
+    stage_ = stage_ == (Plan::kStages - 1) * kStageBytes ? 0 : stage_ + kStageBytes;
+    if (++step_ == plan_.steps) start_round();
   }
 
-  // Takes the oldest of kStages requests, which must be line number `index`, and makes a new one.
-  __device__ __forceinline__ void take(int index, PixelLine& line) {
-    const unsigned char* row = stages_ + stage_ + seat_.lane / 8 % 2 * kVectorBytes +
-                               (seat_.lane / 16 * 8 + seat_.lane % 8) * Plan::kPixelPitch;
-    line.full = static_cast<int>(wide_.size.c) - index * kLineChannels > kLineChannels / 2;
+  // Takes the oldest of kStages requests, and makes a new one.
+  __device__ __forceinline__ void take(BandPixels<B>& pixels) {
     await_copies<Plan::kStages - 1>();
     __syncwarp();
 #pragma unroll
-    for (int step = 0; step < PixelLine::kSteps; ++step) {
-      if (step == PixelLine::kSteps / 2 && !line.full) break;
-      load_matrices(line.words[step], row + 2 * step * kVectorBytes);
+    for (int row = 0; row < B::kWideRows; ++row) {
+      load_matrices(pixels[row], read_from_ + stage_ + row * B::kRowBytes);
       if constexpr (kIsTf32<T>) {
 #pragma unroll
-        for (uint32_t& word : line.words[step]) word = round_to_tf32(bits_as<float>(word));
+        for (uint32_t& word : pixels[row]) word = round_to_tf32(bits_as<float>(word));
       }
     }
     __syncwarp();
@@ -80,29 +77,33 @@ class PixelStream {
   }
 
  private:
-  __device__ __forceinline__ void start_round() {
-    const int x = place_.digit[2] * plan_.strip_width + place_.digit[0] - plan_.pad_left;
-    const int y = place_.digit[1] - plan_.pad_top;
-    const bool inside = places_left_ > 0 && is_below(x, wide_.size.w) && is_below(y, wide_.size.h);
-    const int64_t offset = inside ? pixel_offset(wide_.size, place_.image, y, x) : kOutside;
-    offsets_[0] = __shfl_sync(kAllLanes, offset, 0, 2);
-    offsets_[1] = __shfl_sync(kAllLanes, offset, 1, 2);
-    places_left_ -= plan_.round_places;
-    plan_.places.advance(place_);
+  // Where a vector of a pixel lies in its row. The swizzle spreads the columns over all banks.
+  static __device__ __forceinline__ int place_of(int column, int vector) {
+    return column * kChunkBytes + (vector ^ column / 2) * kVectorBytes;
   }
 
-  static constexpr int64_t kOutside = -kLineChannels;  // Negative, and still aligned.
+  __device__ __forceinline__ void start_round() {
+    const int x = column_.digit[0] - plan_.pad_left;
+    y_ = column_.digit[1] * B::kRows - plan_.pad_top;
+    inside_ = rounds_left_ > 0 && column_.image < wide_.size.n && is_below(x, wide_.size.w);
+    top_ = static_cast<const T*>(wide_.data) + pixel_offset(wide_.size, column_.image, 0, x) +
+           y_ * pixel_offset(wide_.size, 0, 1, 0);
+    step_ = 0;
+    --rounds_left_;
+    plan_.columns.advance(column_);
+  }
 
   const View4& wide_;
   const Plan& plan_;
-  Seat seat_;
-  unsigned char* stages_;
-  int target_;
-  int stage_ = 0;  // The one to fill next, in bytes. Once all are in use, it is also the oldest.
-  int channel_ = 0;
-  int64_t places_left_;
-  Plan::Place place_;
-  int64_t offsets_[2] = {};
+  unsigned char* copy_to_;
+  const unsigned char* read_from_;
+  int stage_ = 0;  // The one to fill next. Once all are in use, it is also the oldest.
+  int step_ = 0;
+  int first_channel_, rounds_left_;
+  Plan::Column column_;  // The next round's.
+  const T* top_ = nullptr;
+  int y_ = 0;
+  bool inside_ = false;
 };
 
 }  // namespace tno::conv2d::thin
