@@ -62,17 +62,12 @@ const GpuInfo& gpu_info(c10::Device device) {
   }();
   static constexpr GpuInfo kAbsent{};  // Fake tensors may name a GPU that this machine lacks.
   if (gpus.empty()) return kAbsent;
-  const size_t index = device.has_index() ? device.index() : c10::cuda::current_device();
-  return index < gpus.size() ? gpus[index] : kAbsent;
+  const c10::DeviceIndex index = device.has_index() ? device.index() : c10::cuda::current_device();
+  return index < std::ssize(gpus) ? gpus[index] : kAbsent;
 }
 
 void with_context(c10::Device device, c10::function_ref<void(const Context&)> body) {
   const c10::cuda::CUDAGuard guard(device);
-  // The guard skips cudaSetDevice for device 0, which leaves a new thread, such as autograd's,
-  // without the current context that driver calls need.
-  thread_local bool has_context = false;
-  if (!has_context) C10_CUDA_CHECK(cudaSetDevice(device.index()));
-  has_context = true;
   AllocatorWorkspace workspace(device);
   body({c10::cuda::getCurrentCUDAStream(device.index()).stream(), gpu_info(device), &workspace});
 }

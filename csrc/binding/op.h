@@ -101,6 +101,7 @@ struct Differentiable;
 
 template <auto Kernel, class Function, class Result, class... Args>
 struct Differentiable<Kernel, Function, Result(Args...)> {
+  // NOLINTNEXTLINE(performance-unnecessary-value-param): the dispatcher fixes the signature.
   static Result run(Args... args) {
     if (needs_graph(args...)) return Function::apply(args...);
     return call_below_autograd<Kernel>(args...);

@@ -185,7 +185,7 @@ Gradients allocate_gradients(const Tensor& input, const Tensor& weight, bool for
   if (for_weight) gradients.weight = allocate_like(weight);
   if (bias_dtype) {
     gradients.bias =
-        allocate(weight, {weight.sym_size(0)}, at::MemoryFormat::Contiguous, *bias_dtype);
+        allocate(weight, {weight.sym_size(0)}, at::MemoryFormat::Contiguous, bias_dtype);
   }
   return gradients;
 }

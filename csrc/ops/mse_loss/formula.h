@@ -163,8 +163,8 @@ void naive_loss_backward(const Reduction& reduction, const Context& context);
 void tuned_errors(const Map& map, const Context& context);
 void tuned_errors_backward(const Map& map, const Context& context);
 // These two need is_flat(map) or has_short_offsets(map).
-void tuned_loss(const Reduction& reduction, const Context& context);
-void tuned_loss_backward(const Reduction& reduction, const Context& context);
+void tuned_loss(const Reduction& given, const Context& context);
+void tuned_loss_backward(const Reduction& given, const Context& context);
 
 // Dense, in one order, and aligned for vectors.
 inline bool is_flat(const Map& map) {

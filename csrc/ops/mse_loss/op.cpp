@@ -42,7 +42,7 @@ void check_operands(const Call& call, const Tensor& input, const Tensor& target,
 }
 
 // The operand whose order in memory is followed: the input, unless it is a broadcast.
-const Tensor& leader(const Tensor& input, const Tensor& target) {
+Tensor leader(const Tensor& input, const Tensor& target) {
   for (int64_t dim = 0; dim < input.dim(); ++dim) {
     if (input.sym_stride(dim) == 0 && input.sym_size(dim) > 1) return target;
   }

@@ -28,7 +28,7 @@ void report_stray_access(int /*signal*/, siginfo_t* info, void* /*context*/) {
 }
 
 const bool reports_stray_accesses = [] {
-  struct sigaction action {};
+  struct sigaction action{};
   action.sa_sigaction = report_stray_access;
   action.sa_flags = SA_SIGINFO;
   return sigaction(SIGSEGV, &action, nullptr) == 0;

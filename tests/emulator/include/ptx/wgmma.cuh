@@ -19,7 +19,7 @@ void wgmma_wait() {
 }
 
 template <int Count>
-void pin_registers(float (&/*d*/)[Count]) {}
+void pin_registers(float (& /*d*/)[Count]) {}
 
 template <class T, int N, Major Layout = Major::kK>
 void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
