@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 from layouts import DTYPES, assert_same, backends, require_gpu_memory, shifted
+from torch.optim import optimizer as torch_optimizer
 
 import torch_naive_ops as tno
 
@@ -236,6 +237,43 @@ def test_closure_runs_with_gradients_on(device):
     with torch.no_grad():
         assert tno.optim.Adam([param]).step(closure).item() == before
     assert flat_loss([param]).item() < before
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        torch.optim.Optimizer.register_step_pre_hook,
+        torch.optim.Optimizer.register_step_post_hook,
+        lambda _, hook: torch_optimizer.register_optimizer_step_pre_hook(hook),
+        lambda _, hook: torch_optimizer.register_optimizer_step_post_hook(hook),
+    ],
+)
+def test_a_step_hook_runs_once_a_step_until_it_is_removed(register):
+    optimizer = tno.optim.Adam(make_params("cpu"))
+    calls = []
+    take_steps(1, optimizer)
+    with register(optimizer, lambda *arguments: calls.append(arguments)):
+        take_steps(2, optimizer)
+    take_steps(1, optimizer)
+    assert calls == [(optimizer, (optimizer,), {})] * 2
+
+
+def test_the_profiler_sees_torchs_ranges():
+    optimizer = tno.optim.Adam(make_params("cpu"))
+    with torch.autograd.profiler.profile() as profile:
+        take_steps(1, optimizer)
+        optimizer.zero_grad()
+    names = {event.name for event in profile.function_events}
+    assert {"Optimizer.step#Adam.step", "Optimizer.zero_grad#Adam.zero_grad"} <= names
+
+
+def test_zero_grad_zeroes_or_drops_every_gradient():
+    optimizer = tno.optim.Adam([{"params": [param]} for param in make_params("cpu")])
+    take_steps(1, optimizer)
+    optimizer.zero_grad(set_to_none=False)
+    assert not any(param.grad.any() for param in params_of(optimizer))
+    optimizer.zero_grad()
+    assert all(param.grad is None for param in params_of(optimizer))
 
 
 def test_a_step_invalidates_saved_parameters(device):

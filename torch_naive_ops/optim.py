@@ -1,12 +1,19 @@
 """Adam and AdamW on our kernels, with torch's arguments, formula and `state_dict`."""
 
+import functools
 from collections.abc import Callable
 from itertools import chain
 from typing import Any, overload
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT, StateDict
+from torch.autograd import profiler
+from torch.optim.optimizer import (
+    ParamsT,
+    StateDict,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 
 from . import _extension  # noqa: F401  (loading it registers the ops)
 from ._arguments import check_backend
@@ -19,6 +26,10 @@ _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 def _moment_dtype(param: Tensor) -> torch.dtype:
     """In 16 bits the square of a small gradient is zero, and a slow average stops moving."""
     return torch.promote_types(param.dtype, torch.float32)
+
+
+def _is_traced() -> bool:
+    return profiler._is_profiler_enabled or torch.compiler.is_compiling()
 
 
 def _adopt(state: dict[str, Any], saved: dict[str, Any], param: Tensor) -> None:
@@ -104,6 +115,35 @@ class Adam(torch.optim.Adam):
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    # torch opens a profiler range around `step` and `zero_grad` even when nothing records it, which
+    # takes as long as their work. These two take torch's way only when someone could tell.
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        announced = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Adam, *args: Any, **kwargs: Any) -> Any:
+            is_observed = (
+                _is_traced()
+                or self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+            )
+            return (announced if is_observed else func)(self, *args, **kwargs)
+
+        return step
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops every parameter's gradient or, with `set_to_none=False`, fills it with zeros."""
+        if _is_traced() or not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.grad = None
 
     @overload
     def step(self, closure: None = None) -> None: ...

@@ -180,6 +180,9 @@ optional<Tensor> if_defined(const Tensor& tensor) {
 }
 
 struct ConvBlock : torch::autograd::Function<ConvBlock> {
+  // One entry of saved_data, as that table is rebuilt each time it grows.
+  using SavedOptions = std::tuple<bool, std::string, double, optional<bool>, std::string>;
+
   static variable_list forward(AutogradContext* ctx, const Tensor& input, const Tensor& weight,
                                const optional<Tensor>& bias, bool upsample, string_view activation,
                                double slope, bool pool, ScalarType dtype, optional<bool> allow_tf32,
@@ -190,11 +193,7 @@ struct ConvBlock : torch::autograd::Function<ConvBlock> {
     ctx->save_for_backward(
         {input, weight, activation == "identity" ? Tensor() : output, positions});
     ctx->set_materialize_grads(false);  // Or autograd fills zeros for the positions' gradient.
-    ctx->saved_data["upsample"] = upsample;
-    ctx->saved_data["activation"] = activation;
-    ctx->saved_data["slope"] = slope;
-    ctx->saved_data["allow_tf32"] = allow_tf32;
-    ctx->saved_data["backend"] = backend;
+    ctx->saved_data["options"] = SavedOptions(upsample, activation, slope, allow_tf32, backend);
     save_bias_dtype(ctx, bias);
     return pool ? variable_list{output, positions} : variable_list{output};
   }
@@ -203,12 +202,12 @@ struct ConvBlock : torch::autograd::Function<ConvBlock> {
     variable_list results(11);
     if (!grad_outputs[0].defined()) return results;
     const variable_list saved = ctx->get_saved_variables();
-    auto& data = ctx->saved_data;
+    const auto [upsample, activation, slope, allow_tf32, backend] =
+        ctx->saved_data["options"].to<SavedOptions>();
     std::tie(results[0], results[1], results[2]) = call<backward_kernel>(
-        grad_outputs[0], saved[0], saved[1], if_defined(saved[2]), if_defined(saved[3]),
-        data["upsample"].toBool(), data["activation"].toStringView(), data["slope"].toDouble(),
-        data["allow_tf32"].toOptional<bool>(), data["backend"].toStringView(),
-        ctx->needs_input_grad(0), ctx->needs_input_grad(1), wanted_bias_dtype(ctx));
+        grad_outputs[0], saved[0], saved[1], if_defined(saved[2]), if_defined(saved[3]), upsample,
+        activation, slope, allow_tf32, backend, ctx->needs_input_grad(0), ctx->needs_input_grad(1),
+        wanted_bias_dtype(ctx));
     return results;
   }
 };
