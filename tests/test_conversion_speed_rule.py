@@ -11,8 +11,8 @@ from torch import nn
 import torch_naive_ops as tno
 from torch_naive_ops._extension import _C
 from torch_naive_ops.conversion.graphs import rewrite
+from torch_naive_ops.conversion.modules import _remembered_schedule
 from torch_naive_ops.conversion.planning import Situation
-from torch_naive_ops.conversion.schedule import remembered_schedule
 from torch_naive_ops.training.autoencoder import autoencoder
 
 
@@ -27,9 +27,9 @@ def _as_if_on_h100(monkeypatch):
 
     monkeypatch.setattr(Situation, "weighs_speed", weighs_speed)
     monkeypatch.setattr(_C, "conv_kernel", functools.partial(_C.conv_kernel, assume_h100=True))
-    remembered_schedule.cache_clear()
+    _remembered_schedule.cache_clear()
     yield
-    remembered_schedule.cache_clear()
+    _remembered_schedule.cache_clear()
 
 
 def ops_of(layers, side=16, channels=8, dtype=torch.float32, **options):

@@ -22,6 +22,14 @@ class DoubledConv(nn.Conv2d):
         return 2 * super().forward(input)
 
 
+class NoisyConv(nn.Conv2d):
+    """Each read of its weight gives another value."""
+
+    @property
+    def weight(self):
+        return self.__getattr__("weight") + torch.randn(())
+
+
 class ConvRelu(nn.Sequential):
     def __init__(self, channels):
         super().__init__(conv(channels, channels), nn.ReLU(inplace=True))
@@ -233,6 +241,32 @@ def test_a_result_may_be_overwritten_wherever_torch_allows_it(tail):
     check(*models, image())
 
 
+def test_an_upsamples_input_may_be_overwritten_as_in_torch():
+    models = both(up(), conv())
+    for model in models:
+        model.register_forward_hook(lambda _, args, output: (output, args[0].sub_(1)))
+    assert_same_behaviour(models[0], models[0].parameters(), models[1], image())
+
+
+def test_a_weight_that_its_class_computes_is_read_once():
+    layer = NoisyConv(8, 8, 3, padding=1)
+    layer.load_state_dict(conv().state_dict())
+    outputs = []
+    for model in both(layer, nn.ReLU()):
+        torch.manual_seed(0)
+        outputs.append(model(image()))
+    torch.testing.assert_close(*outputs)
+
+
+def test_a_replica_runs_on_its_own_weights():
+    """DataParallel's replicas hold plain tensors where their original has parameters."""
+    ours, original = both(conv(bias=False))
+    replica = ours[0]._replicate_for_data_parallel()
+    replica.weight, replica.bias = 2 * ours[0].weight, None
+    input = image()
+    torch.testing.assert_close(replica(input), 2 * original(input))
+
+
 def test_other_dtypes_and_devices_stay_with_torch():
     pool = tno.convert(nn.MaxPool2d(2))
     assert pool(torch.arange(4).view(1, 1, 2, 2)).item() == 3
@@ -274,6 +308,18 @@ def test_a_converted_model_compiles_into_one_graph():
     _C.start_kernel_log()
     assert_same_behaviour(compiled, ours.parameters(), original, image())
     assert _C.stop_kernel_log()
+
+
+def test_explain_looks_inside_data_parallel(device):
+    model = nn.DataParallel(both(conv(), nn.ReLU(), device=device)[0])
+    assert tno.explain(model, image(device)).rows[0].why == "fused: module.0 + module.1"
+
+
+def test_explain_does_not_initialise_lazy_layers():
+    model = nn.Sequential(nn.LazyConv2d(8, 3))
+    with pytest.raises(ValueError, match="call it once"):
+        tno.explain(model, image().float())
+    assert model[0].has_uninitialized_params()
 
 
 def test_explain_gives_reasons_and_changes_nothing():

@@ -85,6 +85,10 @@ def explain(model: nn.Module, example_input: Any) -> Explanation:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain: expected model to be a torch.nn.Module, got {type(model)}")
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError(
+            "explain: expected model to be initialised, got lazy layers; call it once first"
+        )
     names = {module: name or "(model)" for name, module in model.named_modules()}
     outcomes: dict[nn.Module, list[tuple[str, str]]] = {}
 
@@ -97,7 +101,9 @@ def explain(model: nn.Module, example_input: Any) -> Explanation:
         modules.observers.append(observe)
         try:
             inputs = example_input if isinstance(example_input, tuple) else (example_input,)
-            _run_without_a_trace(model, inputs)
+            # DataParallel would run replicas, which have no names.
+            runnable = model.module if isinstance(model, nn.DataParallel) else model
+            _run_without_a_trace(runnable, inputs)
         finally:
             modules.observers.remove(observe)
         rows = [

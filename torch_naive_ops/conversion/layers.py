@@ -1,7 +1,7 @@
 """Torch's layers as plain records of their arguments, and which of them we compute alike.
 
-Records are made on every call of a converted model and are the key to its plan, so they hold the
-arguments as given. Interpreting them is left to the methods, which run only when a plan is made.
+Their fields are read on every call of a converted model and are the key to its plan, so they are
+the arguments as given. Interpreting them is left to the methods, which run when a plan is made.
 """
 
 from collections.abc import Sequence

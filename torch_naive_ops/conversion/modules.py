@@ -17,12 +17,19 @@ from .. import nn as our_nn
 from .._arguments import check_backend
 from .layers import Activation, Conv, Layer, Pool, Upsample, is_channels_last
 from .planning import Situation, Step
-from .schedule import Task, remembered_schedule, schedule
+from .schedule import Task, schedule
 
 Model = TypeVar("Model", bound=nn.Module)
 
 # A converted layer stands in for these methods, so a class that overrides one is left alone.
-_REPLACED_METHODS = ("forward", "_conv_forward", "__iter__", "__call__", "_call_impl")
+_REPLACED_METHODS = (
+    "forward",
+    "_conv_forward",
+    "__iter__",
+    "__getattr__",
+    "__call__",
+    "_call_impl",
+)
 
 # Each is told of the tasks that converted layers run; `explain` listens here.
 observers: list[Callable[[Sequence[nn.Module], Task], None]] = []
@@ -33,27 +40,45 @@ class Policy(NamedTuple):
     fallback: bool
 
 
-def _conv(layer: Any) -> Conv:
-    weight = layer.weight
+# A Layer's class and then its fields. Every call makes these, and a plain tuple is the cheapest.
+Description = tuple[Any, ...]
+
+
+def _layer_from(description: Description) -> Layer:
+    layer: Layer = description[0](*description[1:])
+    return layer
+
+
+def _weight_and_bias(conv: Any) -> tuple[Any, Any]:
+    parameters = conv._parameters  # Module.__getattr__ takes ten times as long.
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return conv.weight, conv.bias
+
+
+def _conv(layer: Any) -> Description:
+    weight, bias = _weight_and_bias(layer)
     geometry = (layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode)
-    return Conv(weight.shape, weight.stride(), layer.bias is not None, *geometry)
+    return Conv, weight.shape, weight.stride(), bias is not None, *geometry
 
 
-def _pool(layer: Any) -> Pool:
+def _pool(layer: Any) -> Description:
     window = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
-    return Pool(*window, layer.ceil_mode, layer.return_indices)
+    return Pool, *window, layer.ceil_mode, layer.return_indices
 
 
-_DESCRIBERS: dict[type[nn.Module], Callable[[Any], Layer]] = {
+def _upsample(layer: Any) -> Description:
+    return Upsample, layer.size, layer.scale_factor, layer.mode, layer.align_corners
+
+
+_DESCRIBERS: dict[type[nn.Module], Callable[[Any], Description]] = {
     nn.Conv2d: _conv,
     nn.MaxPool2d: _pool,
-    nn.Upsample: lambda layer: Upsample(
-        layer.size, layer.scale_factor, layer.mode, layer.align_corners
-    ),
-    nn.ReLU: lambda layer: Activation("relu", layer.inplace),
-    nn.LeakyReLU: lambda layer: Activation("leaky_relu", layer.inplace, layer.negative_slope),
-    nn.Tanh: lambda layer: Activation("tanh"),
-    nn.Sigmoid: lambda layer: Activation("sigmoid"),
+    nn.Upsample: _upsample,
+    nn.ReLU: lambda layer: (Activation, "relu", layer.inplace),
+    nn.LeakyReLU: lambda layer: (Activation, "leaky_relu", layer.inplace, layer.negative_slope),
+    nn.Tanh: lambda layer: (Activation, "tanh"),
+    nn.Sigmoid: lambda layer: (Activation, "sigmoid"),
 }
 
 
@@ -79,16 +104,8 @@ class ConvertedLayer(Converted):
 
 class ConvertedSequential(Converted):
     def forward(self, input: Any) -> Any:
-        policy = self._policy
         waiting: list[Converted] = []
-        for layer in _flatten(self, policy):
-            if _can_absorb(layer, policy):
-                waiting.append(layer)
-                continue
-            if waiting:
-                input = _run(waiting, input)
-                waiting = []
-            input = layer(input)
+        input = _advance(self, self._policy, waiting, input)
         return _run(waiting, input) if waiting else input
 
 
@@ -106,19 +123,18 @@ def is_observed(layer: nn.Module) -> bool:
     )
 
 
-def _can_absorb(layer: nn.Module, policy: Policy) -> bool:
-    # A subclass of a converted class, as parametrizing makes, has no policy of its own.
-    return type(layer).__dict__.get("_policy") == policy and not is_observed(layer)
-
-
-def _flatten(sequential: nn.Module, policy: Policy) -> list[Any]:
-    layers: list[Any] = []
+def _advance(sequential: Any, policy: Policy, waiting: list[Converted], input: Any) -> Any:
+    """Goes through the layers, and leaves in `waiting` the last ones, which may fuse with more."""
     for layer in sequential._modules.values():
-        if isinstance(layer, ConvertedSequential) and _can_absorb(layer, policy):
-            layers += _flatten(layer, policy)
+        # A subclass of a converted class, as parametrizing makes, has no policy of its own.
+        if type(layer).__dict__.get("_policy") != policy or is_observed(layer):
+            input = layer(_run(waiting, input) if waiting else input)
+            waiting.clear()
+        elif layer._torch_class is nn.Sequential:
+            input = _advance(layer, policy, waiting, input)
         else:
-            layers.append(layer)
-    return layers
+            waiting.append(layer)
+    return input
 
 
 def _situation(input: Tensor, policy: Policy) -> Situation:
@@ -132,23 +148,31 @@ def _situation(input: Tensor, policy: Policy) -> Situation:
     return Situation(policy.backend, policy.fallback, device, dtype, rank, size, channels_last)
 
 
-def _tasks(modules: Sequence[Converted], layers: tuple[Layer, ...], input: Any) -> list[Task]:
+def _schedule(descriptions: Sequence[Description], situation: Situation, *_key: str) -> list[Task]:
+    return schedule([_layer_from(description) for description in descriptions], situation)
+
+
+_remembered_schedule = functools.lru_cache(maxsize=4096)(_schedule)
+
+
+def _tasks(modules: Sequence[Converted], input: Any) -> list[Task]:
     if type(input) not in (Tensor, nn.Parameter) or input.is_nested or input.is_sparse:
-        return [Task(Step(0, len(layers), None, "its input is not a plain tensor"))]
+        return [Task(Step(0, len(modules), None, "its input is not a plain tensor"))]
+    descriptions = tuple([_DESCRIBERS[module._torch_class](module) for module in modules])
     situation = _situation(input, modules[0]._policy)
     if torch.compiler.is_compiling():
-        return schedule(layers, situation)
+        return _schedule(descriptions, situation)
+    # Only part of the key: the extension reads torch's switch itself.
     tf32 = torch._C._get_fp32_precision_getter("cuda", "conv")
     try:
-        return remembered_schedule(layers, situation, tf32)
+        return _remembered_schedule(descriptions, situation, tf32)
     except TypeError:  # A size was given as a list, which cannot be a key.
-        return schedule(layers, situation)
+        return _schedule(descriptions, situation)
 
 
 def _run(modules: Sequence[Converted], input: Any) -> Any:
-    layers = tuple([_DESCRIBERS[module._torch_class](module) for module in modules])
-    for task in _tasks(modules, layers, input):
-        step, call, conv_index, input_layout, output_layout, shields_result = task
+    for task in _tasks(modules, input):
+        step, call, conv_index, input_layout, output_layout, shields_input, shields_result = task
         for observer in observers:
             observer(modules[step.start : step.stop], task)
         if call is None:
@@ -157,10 +181,12 @@ def _run(modules: Sequence[Converted], input: Any) -> Any:
         elif conv_index is None:
             input = call.op(input, *call.args, **call.kwargs)
         else:
-            conv = modules[conv_index]
+            weight, bias = _weight_and_bias(modules[conv_index])
+            if shields_input and torch.is_grad_enabled():
+                input = input.clone()
             if input_layout is not None:
                 input = input.to(memory_format=input_layout)
-            input = call.op(input, conv.weight, conv.bias, *call.args, **call.kwargs)
+            input = call.op(input, weight, bias, *call.args, **call.kwargs)
             if output_layout is not None:
                 input = input.to(memory_format=output_layout)
             if shields_result and input.requires_grad:
@@ -196,6 +222,8 @@ def why_not_convertible(module: nn.Module) -> str | None:
         return "we have no op for it"
     if nn.utils.parametrize.is_parametrized(module):
         return "its weight is parametrized"
+    if hasattr(cls, "weight") or hasattr(cls, "bias"):
+        return "its class computes its weight or bias"
     if isinstance(module, nn.modules.lazy.LazyModuleMixin):
         return "it is lazy; convert it after its first call"
     known = (torch_class, getattr(our_nn, torch_class.__name__, torch_class))
@@ -203,9 +231,9 @@ def why_not_convertible(module: nn.Module) -> str | None:
         method = module.__dict__.get(name, getattr(cls, name, None))
         if not any(method is getattr(other, name, None) for other in known):
             return f"it has its own {name}"
-    return (
-        None if torch_class is nn.Sequential else _DESCRIBERS[torch_class](module).why_unsupported()
-    )
+    if torch_class is nn.Sequential:
+        return None
+    return _layer_from(_DESCRIBERS[torch_class](module)).why_unsupported()
 
 
 def convert(model: Model, *, backend: str = "auto", fallback: bool = True) -> Model:

@@ -4,7 +4,6 @@ Within a run of our ops tensors are channels_last. The run's last convolution wr
 that torch would have produced, and the ops after it keep that format.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -24,7 +23,8 @@ class Task(NamedTuple):
     # Copies around a conv2d, which cannot change the layout on its own as a block can.
     input_layout: Layout = None
     output_layout: Layout = None
-    # Whether to hand on a copy, when the backward pass needs a result that may be overwritten.
+    # Copies of what our backward pass needs, where torch's would let the caller overwrite it.
+    shields_input: bool = False
     shields_result: bool = False
 
 
@@ -44,12 +44,6 @@ def schedule(layers: Sequence[Layer], situation: Situation) -> list[Task]:
     return tasks
 
 
-@functools.lru_cache(maxsize=4096)
-def remembered_schedule(layers: Sequence[Layer], situation: Situation, tf32: str) -> list[Task]:
-    """`tf32` is only part of the key: the extension reads torch's switch itself."""
-    return schedule(layers, situation)
-
-
 def _task(step: Step, layers: Sequence[Layer], backend: str, layout: Layout) -> Task:
     if step.work is None:
         return Task(step)
@@ -57,8 +51,13 @@ def _task(step: Step, layers: Sequence[Layer], backend: str, layout: Layout) -> 
     if isinstance(step.work, Block):
         following = layers[step.stop] if step.stop < len(layers) else None
         exposed = following is None or (isinstance(following, Activation) and following.inplace)
-        shields_result = exposed and step.work.saves_a_result_that_torch_does_not()
-        return Task(step, call, step.start + step.work.upsample, shields_result=shields_result)
+        return Task(
+            step,
+            call,
+            step.start + step.work.upsample,
+            shields_input=step.start == 0 and step.work.upsample,
+            shields_result=exposed and step.work.saves_a_result_that_torch_does_not(),
+        )
     if not isinstance(step.work, Conv):
         return Task(step, call)
     if layout == torch.channels_last:
