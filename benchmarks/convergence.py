@@ -15,7 +15,7 @@ from contenders import fused_adam
 from reporting import provenance
 from torch import Tensor
 
-from torch_naive_ops.commands import _shared
+from torch_naive_ops.commands import _files, _shared
 from torch_naive_ops.training import data, loop
 from torch_naive_ops.training.autoencoder import BATCH_SIZE, LEARNING_RATE
 
@@ -53,7 +53,7 @@ def main() -> int:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
-    _shared.check_destination(args.json)
+    _files.check_destination(args.json)
     no_gpu = _shared.why_no_gpu(None)
     device = torch.device("cpu" if no_gpu else "cuda")
     report = provenance(device.type)

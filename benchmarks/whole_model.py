@@ -24,7 +24,7 @@ from torch import Tensor
 from workers import GpuTurn, run_jobs
 
 from torch_naive_ops import timing
-from torch_naive_ops.commands import _shared
+from torch_naive_ops.commands import _files, _shared
 
 PRECISIONS = ("tf32", "bfloat16")
 MODES = ("training", "inference")
@@ -196,7 +196,7 @@ def _parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = _parse_arguments()
-    _shared.check_destination(args.json)
+    _files.check_destination(args.json)
     no_gpu = _shared.why_no_gpu(None)
     args.device = "cpu" if no_gpu else "cuda"
     rows = [

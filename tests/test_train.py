@@ -132,6 +132,14 @@ def test_a_diverged_run_writes_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_folder_in_the_checkpoints_place_is_refused_before_training(tmp_path, capsys):
+    (tmp_path / outputs.CHECKPOINT).mkdir()
+    assert cli.main(["train", *QUICK, "--out", str(tmp_path)]) == 2
+    printed = capsys.readouterr()
+    assert "it is a folder" in printed.err
+    assert "Training" not in printed.out
+
+
 def test_an_unwritable_folder_is_refused_before_training(tmp_path, capsys):
     (tmp_path / "file").touch()
     assert cli.main(["train", "--out", str(tmp_path / "file" / "out")]) == 2

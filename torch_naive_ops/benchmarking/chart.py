@@ -7,6 +7,7 @@ from pathlib import Path
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
+from ..commands._files import replacing
 from .measure import Result
 
 FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
@@ -40,4 +41,5 @@ def draw(results: Sequence[Result], caption: str, path: Path) -> None:
     if colours:
         axes.legend(loc="lower right")
     figure.suptitle(textwrap.fill(caption, 120), fontsize=9, parse_math=False)
-    figure.savefig(path, dpi=130)
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:], dpi=130)

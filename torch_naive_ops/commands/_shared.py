@@ -19,6 +19,7 @@ from rich.text import Text
 from .._extension import _C
 from ..table import OPS, PRECISIONS, Op
 from . import UsageError
+from ._files import replacing
 
 
 def add_selection(parser: argparse.ArgumentParser, device_default: str) -> None:
@@ -94,24 +95,6 @@ def print_table(
     console.print(table)
 
 
-def check_destination(path: Path | None) -> None:
-    """Refuses a file that cannot be written before the work starts, not after."""
-    if path is None:
-        return
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_dir():
-            raise IsADirectoryError("it is a folder")
-        _partial(path).touch()
-        _partial(path).unlink()
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error}") from error
-
-
-def _partial(path: Path) -> Path:
-    return path.with_name(f"{path.name}.partial")
-
-
 def _plain(value: Any) -> Any:
     """JSON has no infinity, so one becomes text."""
     if isinstance(value, dict):
@@ -124,7 +107,6 @@ def _plain(value: Any) -> Any:
 
 
 def write_json(path: Path | None, report: dict[str, Any]) -> None:
-    """Replaces the file in one step, so that a run that is killed leaves a whole one."""
     if path is not None:
-        _partial(path).write_text(json.dumps(_plain(report), indent=1) + "\n", encoding="utf-8")
-        _partial(path).replace(path)
+        with replacing(path) as file:
+            file.write(f"{json.dumps(_plain(report), indent=1)}\n".encode())

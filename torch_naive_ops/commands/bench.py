@@ -16,7 +16,7 @@ from ..benchmarking.measure import CONTENDERS, Result, measure
 from ..benchmarking.summary import Summary, summarize
 from ..table import OPS
 from ..table.convolution import conv2d_benchmarks
-from . import UsageError, _shared
+from . import UsageError, _files, _shared
 
 _CHOICES = [name for name in CONTENDERS if name != "nchw"]
 _LEGEND = (
@@ -160,7 +160,7 @@ def run(args: argparse.Namespace) -> int:
         if args.plot.suffix[1:].lower() not in chart.FORMATS:
             raise UsageError(f"--plot: expected a name such as chart.png or .svg, got {args.plot}")
     for path in (args.json, args.plot):
-        _shared.check_destination(path)
+        _files.check_destination(path)
 
     chosen = args.against or [name for name in _CHOICES if device == "cuda" or name != "compile"]
     names = [name for name in CONTENDERS if ("eager" if name == "nchw" else name) in chosen]

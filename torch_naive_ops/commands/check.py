@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from ..checking import Row, check_op
-from . import UsageError, _shared
+from . import UsageError, _files, _shared
 
 _PROBLEMS_SHOWN = 3
 _COLUMNS = (
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     ]
     if not work:
         raise UsageError("nothing to check: tf32 applies only to convolutions on a GPU")
-    _shared.check_destination(args.json)
+    _files.check_destination(args.json)
 
     console = _shared.plain_console()
     report = _shared.describe_run("check", on_gpu="cuda" in devices)

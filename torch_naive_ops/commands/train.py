@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from ..training import data, loop, outputs
 from ..training.autoencoder import BATCH_SIZE
 from . import UsageError
+from ._files import check_destination
 from ._shared import plain_console, why_no_gpu
 
 DEFAULT_STEPS = {"cuda": 2000, "cpu": 100}
@@ -95,9 +96,7 @@ def _speeds(ours: loop.Trainer, theirs: loop.Trainer) -> str:
 def _write_results(
     ours: loop.Trainer, theirs: loop.Trainer, images: torch.Tensor, folder: Path
 ) -> list[Path]:
-    checkpoint, picture, curves = (
-        folder / name for name in (outputs.CHECKPOINT, outputs.PICTURE, outputs.CURVES)
-    )
+    checkpoint, picture, curves = (folder / name for name in outputs.FILES)
     outputs.write_checkpoint(ours.model, checkpoint)
     picks = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
     originals = loop.to_unit_range(images[picks[:PICTURED_IMAGES]])
@@ -110,7 +109,8 @@ def _write_results(
 def run(args: argparse.Namespace) -> int:
     console = plain_console()
     dataset = data.read_dataset(args.data) if args.data else data.bundled_photographs()
-    outputs.prepare_folder(args.out)
+    for name in outputs.FILES:
+        check_destination(args.out / name)
     no_gpu = why_no_gpu(None)
     device = torch.device("cpu" if no_gpu else "cuda")
     device_name = f"the CPU ({no_gpu})" if no_gpu else torch.cuda.get_device_name()
