@@ -71,6 +71,18 @@ def two_names(net, x):
     return first + 1, x.add_(net.b(first))
 
 
+def result_overwritten(net, x):
+    pooled = functional.max_pool2d(net.a(x).relu(), 2)
+    pooled += 1
+    return pooled
+
+
+def input_overwritten(net, x):
+    small, weight = net.out(x), net.a.weight[:, :3]
+    big = functional.conv2d(up(small), weight, padding=1)
+    return big, small.mul_(2)
+
+
 def no_grad_between(net, x):
     features = net.a(x)
     with torch.no_grad():
@@ -101,6 +113,8 @@ CASES = {
     "read elsewhere": (read_elsewhere, [BLOCK, "relu", "max_pool2d"]),
     "changed between": (changed_between, ["upsample_nearest2d", BLOCK]),
     "changed through a view": (changed_through_a_view, [BLOCK, BLOCK]),
+    "result overwritten": (result_overwritten, [BLOCK]),
+    "input overwritten": (input_overwritten, [BLOCK, BLOCK]),
     "two names": (two_names, [BLOCK, BLOCK]),
     "no_grad between": (no_grad_between, [BLOCK, "relu", BLOCK]),
     "viewed": (lambda net, x: (net.a(x) * 2).view(2, -1), [BLOCK]),
@@ -110,6 +124,10 @@ CASES = {
             net.a(functional.interpolate(x, scale_factor=2, mode="bilinear")), 3, 2
         ),
         [BLOCK],
+    ),
+    "conditional": (
+        lambda net, x: torch.cond(x.sum() > 0, lambda y: net.a(y), lambda y: -y, (x,)),
+        [],
     ),
     "checkpointed": (
         lambda net, x: checkpoint(lambda y: net.a(y).relu(), x, use_reentrant=False),
@@ -128,8 +146,8 @@ def compile_without_inductor(model, **options):
     names = []
 
     def backend(graph_module, inputs):
+        rewrite(graph_module, "auto", fallback=False)
         for module in graph_module.modules():
-            rewrite(module, "auto", fallback=False)
             targets = (str(node.target).split(".") for node in module.graph.nodes)
             names.extend(parts[1] for parts in targets if parts[0] == "naive_ops")
         return graph_module

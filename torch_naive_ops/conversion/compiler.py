@@ -28,9 +28,7 @@ def compile_graph(
     options = dict(options or {})
     backend = check_backend(NAME, options.pop("backend", "auto"))
     fallback = bool(options.pop("fallback", True))
-    for module in graph_module.modules():  # A checkpointed region is a graph of its own.
-        if isinstance(module, torch.fx.GraphModule):
-            rewrite(module, backend, fallback)
+    rewrite(graph_module, backend, fallback)
     return torch._TorchCompileInductorWrapper(mode, options, None)(graph_module, example_inputs)
 
 

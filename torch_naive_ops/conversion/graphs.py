@@ -1,12 +1,13 @@
 """Replaces the layers in a traced graph with our ops."""
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 from .fusion import Block, call_for
 from .graph_layout import choose_layouts
 from .layers import Activation, Conv, Layer, Pool, Upsample
 from .planning import Situation, plan
-from .tracing import Traced, read
+from .tracing import Traced, example, read
 
 # These change the example that an earlier node holds, which then no longer describes that node.
 _RESHAPING_IN_PLACE = {
@@ -27,6 +28,10 @@ _RESHAPING_IN_PLACE = {
 
 def rewrite(graph_module: GraphModule, backend: str, fallback: bool) -> None:
     graph = graph_module.graph
+    # Other nested graphs are left alone: the branches of torch.cond must agree in every stride.
+    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    for region in graph.find_nodes(op="call_function", target=checkpoint):
+        rewrite(getattr(graph_module, region.args[0].target), backend, fallback)
     if any(node.op == "call_method" and node.target in _RESHAPING_IN_PLACE for node in graph.nodes):
         return
     replacements: dict[Node, tuple[list[Traced], Block | Layer]] = {}
@@ -44,7 +49,11 @@ def rewrite(graph_module: GraphModule, backend: str, fallback: bool) -> None:
                 our_results.add(members[-1].node)
     # Last first, so that every node that a replacement reads is still in the graph.
     anchors = [node for node in reversed(graph.nodes) if node in replacements]
-    choose_layouts(graph, {_replace(*replacements[node], backend) for node in anchors})
+    ours = {_replace(*replacements[node], backend): replacements[node] for node in anchors}
+    choose_layouts(graph, ours.keys())
+    for node, (members, work) in ours.items():
+        if isinstance(work, Block) and members[-1].result().requires_grad:
+            _shield(node, members, work)
     graph.lint()
     graph_module.recompile()
 
@@ -82,6 +91,22 @@ def _situation(chain: list[Traced], backend: str, fallback: bool) -> Situation:
     dtype = _anchor(chain).result().dtype
     # Whatever the layout is now, Inductor will write channels_last for us.
     return Situation(backend, fallback, input.device, dtype, input.dim(), size, channels_last=True)
+
+
+def _shield(node: Node, members: list[Traced], block: Block) -> None:
+    """Copies what only our backward pass reads, if the graph overwrites it.
+
+    The copies only get autograd through its trace: Inductor drops them.
+    """
+    graph = node.graph
+    input = example(members[0].input)
+    if block.upsample and input is not None and input._version > 0:
+        with graph.inserting_before(node):
+            node.update_arg(0, graph.call_method("clone", (node.args[0],)))
+    if block.saves_a_result_that_torch_does_not() and members[-1].result()._version > 0:
+        with graph.inserting_after(node):
+            copy = graph.call_method("clone", (node,))
+        node.replace_all_uses_with(copy, lambda user: user is not copy)
 
 
 def _replace(members: list[Traced], work: Block | Layer, backend: str) -> Node:
