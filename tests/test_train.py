@@ -1,6 +1,7 @@
 """The `train` command, and the command line around it."""
 
 import errno
+import io
 import subprocess
 import sys
 
@@ -138,6 +139,13 @@ def test_a_folder_in_the_checkpoints_place_is_refused_before_training(tmp_path, 
     printed = capsys.readouterr()
     assert "it is a folder" in printed.err
     assert "Training" not in printed.out
+
+
+def test_a_path_that_the_terminal_cannot_show_is_escaped(tmp_path, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", terminal)
+    assert cli.main(["train", *QUICK, "--out", str(tmp_path / "caf\xe9")]) == 0
+    assert rb"caf\xe9" in terminal.buffer.getvalue()
 
 
 def test_an_unwritable_folder_is_refused_before_training(tmp_path, capsys):

@@ -91,9 +91,10 @@ def test_a_truncated_image_is_named(tmp_path, suffix, kept):
         data.read_dataset(tmp_path)
 
 
-def test_floating_point_pixels_are_refused(tmp_path):
-    Image.fromarray(GREY.astype(np.float32)).save(tmp_path / "depth.tiff")
-    with pytest.raises(UsageError, match=r"depth\.tiff.*floating-point"):
+@pytest.mark.parametrize("dtype", [np.float32, np.int32])
+def test_pixels_with_no_known_range_are_refused(tmp_path, dtype):
+    Image.fromarray(GREY.astype(dtype)).save(tmp_path / "depth.tiff")
+    with pytest.raises(UsageError, match=r"depth\.tiff.*no known range"):
         data.read_dataset(tmp_path)
 
 

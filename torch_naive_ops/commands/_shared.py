@@ -1,6 +1,7 @@
 """What `check` and `bench` have in common: choosing ops and devices, and reporting."""
 
 import argparse
+import io
 import json
 import math
 import platform
@@ -81,6 +82,8 @@ def headline(verb: str, run: dict[str, Any], no_gpu: str | None) -> str:
 
 def plain_console() -> Console:
     """Prints text as it is: error messages hold brackets that would pass for markup."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A path may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 

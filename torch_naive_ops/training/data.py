@@ -116,8 +116,10 @@ def _scalable(image: Image.Image) -> Image.Image:
     """The picture in 8-bit channels that can be averaged; not copied if it has them already."""
     if image.mode in ("L", "RGB") and not image.has_transparency_data:
         return image
-    if image.mode == "F":
-        raise ValueError("its pixels are floating-point, with no known range; save it as 8-bit")
+    if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+        raise ValueError(
+            "its pixels are floating-point, signed or 32-bit, with no known range; save it as 8-bit"
+        )
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255, not scale it.
         return Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
     return image.convert("RGBA")
