@@ -1,4 +1,4 @@
-"""The tensor-core convolutions, compiled for the CPU against the emulator in tests/emulator."""
+"""The convolution and heat kernels, compiled for the CPU against tests/emulator."""
 
 import os
 import subprocess
@@ -52,6 +52,11 @@ def self_test():
 def test_convolution_equals_the_reference(conv_cases, case):
     result = run(conv_cases, case)
     assert result.returncode == 0, result.stdout
+
+
+def test_heat_kernels_give_the_formulas_bits():
+    result = run(build("heat_cases"))
+    assert (result.returncode, result.stdout) == (0, "")
 
 
 def test_emulator_runs_a_right_kernel(self_test):

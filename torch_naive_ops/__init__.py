@@ -5,6 +5,7 @@ from .conversion import convert, explain
 from .functional import (
     conv2d,
     conv_block,
+    heat_steps,
     leaky_relu,
     max_pool2d,
     mse_loss,
@@ -19,6 +20,7 @@ __all__ = [
     "conv_block",
     "convert",
     "explain",
+    "heat_steps",
     "leaky_relu",
     "max_pool2d",
     "mse_loss",

@@ -140,6 +140,16 @@ def mse_loss(
     return output
 
 
+def heat_steps(grid: Tensor, steps: int, *, backend: str = "auto") -> Tensor:
+    """`steps` Jacobi sweeps of the heat equation over the last two dimensions.
+
+    Each inner cell becomes `0.25 * (((up + down) + left) + right)`, and the outer ring keeps its
+    values. On a GPU `backend` may also be "halo" or "tile". All backends give the same bits.
+    """
+    output: Tensor = _ops.heat_steps.default(grid, steps, backend=backend)
+    return output
+
+
 def relu(input: Tensor, *, backend: str = "auto") -> Tensor:
     """max(input, 0), elementwise. NaN stays NaN."""
     output: Tensor = _ops.relu.default(input, backend=backend)

@@ -1,4 +1,4 @@
-# Builds the tuned convolution kernels for the CPU, with their driver and the emulator's own tests.
+# Builds the convolution and heat kernels for the CPU, with their drivers and the emulator's own tests.
 ROOT := ../..
 BUILD ?= $(ROOT)/build/emulator
 CUDA_HOME ?= /usr/local/cuda
@@ -37,7 +37,11 @@ $(BUILD)/%.cu.o: %.cu Makefile
 	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) $(KERNEL_FLAGS) $(CXXFLAGS) -c $< -o $@
 
-.PHONY: conv_cases self_test
-conv_cases self_test: %: $(BUILD)/%
+HEAT := $(shell find $(ROOT)/csrc/ops/heat_steps -name '*.cu')
+$(BUILD)/heat_cases: $(HEAT:$(ROOT)/%=$(BUILD)/%.o) $(BUILD)/heat_cases.cpp.o $(MACHINE)
+	$(CXX) $(ALIGNMENT) $^ -o $@
+
+.PHONY: conv_cases heat_cases self_test
+conv_cases heat_cases self_test: %: $(BUILD)/%
 
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

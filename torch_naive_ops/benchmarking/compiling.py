@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..table import Op
 from .cases import Case
 
 _INDUCTOR_OPTIONS: dict[str, Any] = {
@@ -37,6 +38,10 @@ def compiled(reference: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.compile(traced, fullgraph=True, dynamic=False, options=_INDUCTOR_OPTIONS)
 
 
+def compiled_peer(op: Op) -> Callable[..., Tensor]:
+    return op.compile_in_parts(compiled) if op.compile_in_parts else compiled(op.reference)
+
+
 def is_compiled_in(case: Case) -> bool:
     """Not for optimizers, whose peer is torch's fused step, nor for the host's cost of a call."""
     host_bound = case.benchmark.device == "cuda" and case.benchmark.clock == "wall"
@@ -51,7 +56,7 @@ def default_workers(device: str) -> int:
 
 
 def _compile(case: Case) -> None:
-    case.trial().run(compiled(case.op.reference))
+    case.trial().run(compiled_peer(case.op))
 
 
 def warm_cache(cases: Sequence[Case], workers: int) -> None:

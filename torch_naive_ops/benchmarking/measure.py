@@ -10,14 +10,16 @@ from torch import Tensor
 from .. import timing
 from ..checking.rows import summary_of
 from ..checking.trial import Tensors, Trial, evaluate, kernel_log, lay_out
+from ..table import OPS
 from ..table.precision import cudnn_setting
 from . import compiling, floor
 from .cases import Case
 
 # "tuned" stands for the default backend on the CPU. "eager" has our layout and "nchw" the other.
-CONTENDERS = ("naive", "tuned", "eager", "nchw", "compile", "no-bias")
-OURS = ("naive", "tuned")
+EXTRA = tuple(dict.fromkeys(name for op in OPS.values() for name in op.extra_backends))
+OURS = ("naive", *EXTRA, "tuned")
 PEERS = ("eager", "nchw", "compile")
+CONTENDERS = (*OURS, *PEERS, "no-bias")
 
 # Peers are not held to our accuracy rule, only to computing the same thing.
 _PEER_ERROR_LIMIT = 0.05
@@ -52,12 +54,15 @@ class WrongResultError(Exception):
     """A contender computed something else, so its time would mean nothing."""
 
 
-def _takes_part(name: str, case: Case) -> bool:
+def takes_part(name: str, case: Case) -> bool:
+    if name in EXTRA:
+        return name in case.op.extra_backends and case.benchmark.device == "cuda"
     if name == "compile":
         return compiling.is_compiled_in(case)
     if name == "no-bias":  # torch adds the bias in a second pass; this shows cuDNN alone.
         return case.op_name == "conv2d" and case.benchmark.device == "cuda"
-    return name != "nchw" or case.op.differentiable
+    has_images = any(len(shape) == 4 for shape in case.benchmark.sample.shapes.values())
+    return name != "nchw" or (case.op.differentiable and has_images)
 
 
 class _Contender:
@@ -72,7 +77,7 @@ class _Contender:
             self.function = case.op.function
             self.options["backend"] = "auto" if name == "tuned" and self.on_cpu else name
         elif name == "compile":
-            self.function = compiling.compiled(case.op.reference)
+            self.function = compiling.compiled_peer(case.op)
 
     def new_step(self) -> timing.Step:
         """A call on a fresh copy of the data."""
@@ -133,12 +138,13 @@ def _race(result: Result, names: Collection[str], seconds: float) -> None:
     output_elements = trial.expected["output"].numel()  # This also gets torch's lazy imports done.
     copies = 1
     if case.benchmark.clock == "gpu":
-        copies = timing.copies_to_outrun_cache(floor.bytes_moved(case, output_elements))
+        moved = floor.bytes_moved(case, output_elements)
+        copies = case.benchmark.copies or timing.copies_to_outrun_cache(moved)
         result.floor = floor.floor_us(case, output_elements, floor.gpu_limits())
 
     timers: dict[str, timing.Timer] = {}
     for name in CONTENDERS:
-        if name not in names or not _takes_part(name, case):
+        if name not in names or not takes_part(name, case):
             continue
         try:
             if name == "tuned" and case.benchmark.device == "cuda":

@@ -84,7 +84,8 @@ def _backends(trial: Trial, device: str) -> list[str]:
         return ["naive", "auto"]
     # Where a tuned kernel fits, "auto" is that kernel. TF32 means nothing to the naive one.
     fastest = "auto" if trial.tuned_refusal() else "tuned"
-    return [fastest] if trial.precision.name == "tf32" else ["naive", fastest]
+    extra = trial.op.extra_backends
+    return [fastest] if trial.precision.name == "tf32" else ["naive", *extra, fastest]
 
 
 class _Sheet:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from ..benchmarking import compiling
 from ..benchmarking.cases import Case, cases_of
-from ..benchmarking.measure import CONTENDERS, Result, measure
+from ..benchmarking.measure import CONTENDERS, Result, measure, takes_part
 from ..benchmarking.summary import Summary, summarize
 from ..table import OPS
 from ..table.convolution import conv2d_benchmarks
@@ -164,8 +164,7 @@ def run(args: argparse.Namespace) -> int:
 
     chosen = args.against or [name for name in _CHOICES if device == "cuda" or name != "compile"]
     names = [name for name in CONTENDERS if ("eager" if name == "nchw" else name) in chosen]
-    if device == "cpu" and "no-bias" in names:
-        names.remove("no-bias")
+    names = [name for name in names if any(takes_part(name, case) for case in cases)]
     report = _shared.describe_run("bench", on_gpu=device == "cuda")
     headline = _shared.headline("Timing", report, no_gpu)
     console.print(headline)

@@ -3,12 +3,14 @@
 To add an op, write an `Op` in its family's file and list it in that file's `OPS`.
 """
 
-from . import activations, convolution, resampling, training
+from . import activations, convolution, heat, resampling, training
 from .entry import Benchmark, Op, Sample, Target
 from .precision import PRECISIONS, Precision
 
 OPS: dict[str, Op] = {
-    op.name: op for family in (convolution, resampling, activations, training) for op in family.OPS
+    op.name: op
+    for family in (convolution, resampling, activations, training, heat)
+    for op in family.OPS
 }
 
 __all__ = ["OPS", "PRECISIONS", "Benchmark", "Op", "Precision", "Sample", "Target"]

@@ -83,6 +83,8 @@ class Benchmark:
     kind: str = ""
     clock: Literal["gpu", "wall"] = "gpu"
     device: Literal["cuda", "cpu"] = "cuda"
+    copies: int | None = None
+    """How many sets of data to rotate through; by default, more than the cache holds."""
 
 
 def image_benchmark(
@@ -135,6 +137,10 @@ class Op:
     benchmarks: Sequence[Benchmark] = ()
     variants: Sequence[str] = ()
     """The op's other public names in `torch.ops.naive_ops`."""
+    extra_backends: Sequence[str] = ()
+    """GPU backends that lie between "naive" and "tuned"."""
+    compile_in_parts: Callable[..., Callable[..., Tensor]] | None = None
+    """For a reference too long to compile whole: given the compiler, makes the compiled peer."""
 
     exact_output: bool = False
     exact_gradients: bool = False

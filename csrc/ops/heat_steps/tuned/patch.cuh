@@ -1,0 +1,183 @@
+// The cells that one warp keeps in registers: kRows rows, of which each lane has kColumns
+// neighbouring cells.
+#pragma once
+
+#include <cstdint>
+
+#include "core/pack.cuh"
+#include "ops/heat_steps/tuned/plan.h"
+#include "ops/heat_steps/tuned/store.cuh"
+
+namespace tno::heat {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kLanes; }
+__device__ __forceinline__ bool has_bit(uint32_t bits, int bit) { return (bits & 1U << bit) != 0; }
+
+// The cells of a patch that a load or store touches: a bit for each row, and a range of columns.
+struct Extent {
+  uint32_t rows;
+  int first_column, end_column;
+
+  __device__ __forceinline__ bool holds(int row, int column) const {
+    return has_bit(rows, row) && column >= first_column && column < end_column;
+  }
+};
+
+// Where the ring may cross a patch. Each cell that it may cross costs a step an instruction.
+enum class Ring : uint8_t {
+  kNowhere,
+  kLaneEdges,  // The first and last column of any lane.
+  kLaneEdgesAndRows,
+  kAnywhere,
+};
+
+// Which cells are inner ones. Bit 0 is for row -2 of the patch, and for column -1 of the lane.
+struct InnerCells {
+  uint32_t rows, columns;
+};
+
+template <class F, int kRows, int kColumns>
+class Patch {
+ public:
+  static constexpr int kWidth = kLanes * kColumns;
+  static constexpr int kVector = kVectorBytes / sizeof(F);
+
+  // `corner` is the patch's first cell. Cells outside the extent keep what they held. Each access
+  // moves kAccess cells for each lane and is contiguous across the warp, so where a lane has more
+  // columns than that, they are sorted in `scratch`, a row of shared memory.
+  template <int kAccess>
+  __device__ __forceinline__ void load(const F* corner, int64_t pitch, Extent extent, F* scratch) {
+    const F* from = corner + lane() * kAccess;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r, from += pitch) {
+#pragma unroll
+      for (int c = 0; c < kColumns; c += kAccess) {
+        const int column = c * kLanes + lane() * kAccess;
+        if (extent.holds(r, column)) {
+          read<kAccess>(from + c * kLanes, &cells_[r][c]);
+        }
+      }
+    }
+    if constexpr (kAccess < kColumns) {
+#pragma unroll
+      for (auto& row : cells_) {
+        write_interleaved<kAccess>(row, scratch);
+        __syncwarp();
+        read<kColumns>(scratch + lane() * kColumns, row);
+        __syncwarp();
+      }
+    }
+  }
+
+  template <int kAccess>
+  __device__ __forceinline__ void store(F* corner, int64_t pitch, Extent extent, F* scratch) {
+    F* to = corner + lane() * kAccess;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r, to += pitch) {
+      if constexpr (kAccess < kColumns) {
+        write<kColumns>(cells_[r], scratch + lane() * kColumns);
+        __syncwarp();
+        read_interleaved<kAccess>(scratch, cells_[r]);
+        __syncwarp();
+      }
+#pragma unroll
+      for (int c = 0; c < kColumns; c += kAccess) {
+        const int column = c * kLanes + lane() * kAccess;
+        if (extent.holds(r, column)) {
+          store_values<kAccess>(&cells_[r][c], to + c * kLanes);
+        }
+      }
+    }
+  }
+
+  // Writes the two rows that the patch below needs for its next step.
+  __device__ __forceinline__ void hand_down(F* below) const {
+    write_interleaved<kVector>(cells_[kRows - 2], below);
+    write_interleaved<kVector>(cells_[kRows - 1], below + kWidth);
+  }
+
+  // Takes a step and moves one row up the grid: row r becomes the next value of row r - 1. Going
+  // from the bottom up, that overwrites only what is no longer needed. `above` holds rows -2 and
+  // -1. The new last rows are handed down early, to be there long before they are waited for.
+  template <Direction kDirection, Ring kRing>
+  __device__ __forceinline__ void step(const F* above, F* below, InnerCells inner) {
+    F incoming[2][kColumns] = {};
+    const auto old = [&](int r, int c) { return r < 0 ? incoming[r + 2][c] : cells_[r][c]; };
+    const auto is_inner_cell = [&](int r, int c) {
+      const bool mid_lane = kRing != Ring::kAnywhere && c > 0 && c < kColumns - 1;
+      const uint32_t in_column =
+          kRing == Ring::kNowhere || mid_lane ? 1 : inner.columns >> (c + 1) & 1;
+      if constexpr (kRing <= Ring::kLaneEdges) return in_column != 0;
+      return has_bit(inner.rows & -in_column, r + 2);  // As a mask, the test is one instruction.
+    };
+#pragma unroll
+    for (int r = kRows - 1; r >= 0; --r) {
+      if (r == 3) {
+        read_interleaved<kVector>(above, incoming[0]);
+        read_interleaved<kVector>(above + kWidth, incoming[1]);
+      }
+      const F before = __shfl_up_sync(kAllLanes, old(r - 1, kColumns - 1), 1);
+      const F after = __shfl_down_sync(kAllLanes, old(r - 1, 0), 1);
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+        cells_[r][c] = next_value(
+            kDirection,
+            [&](int down, int right) {
+              if (c + right < 0) return before;
+              return c + right < kColumns ? old(r - 1 + down, c + right) : after;
+            },
+            [&](int down, int right) { return is_inner_cell(r - 1 + down, c + right); });
+      }
+      if (r == kRows - 2) hand_down(below);
+    }
+  }
+
+ private:
+  static_assert(kRows >= 4 && kColumns % kVector == 0);
+
+  template <int kCount>
+  __device__ __forceinline__ static void read(const F* memory, F* values) {
+    constexpr int kAccess = kCount < kVector ? kCount : kVector;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kAccess) {
+      Pack<F, kAccess> pack;
+      pack.load(memory + first);
+#pragma unroll
+      for (int i = 0; i < kAccess; ++i) values[first + i] = pack[i];
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ static void write(const F* values, F* memory) {
+    constexpr int kAccess = kCount < kVector ? kCount : kVector;
+#pragma unroll
+    for (int first = 0; first < kCount; first += kAccess) {
+      Pack<F, kAccess> pack;
+      pack.fill([&](int i) { return values[first + i]; });
+      pack.store(memory + first);
+    }
+  }
+
+  // A row of shared memory in which the lanes take turns, kAccess cells at a time.
+  template <int kAccess>
+  __device__ __forceinline__ static void read_interleaved(const F* row, F* values) {
+#pragma unroll
+    for (int c = 0; c < kColumns; c += kAccess) {
+      read<kAccess>(row + c * kLanes + lane() * kAccess, values + c);
+    }
+  }
+
+  template <int kAccess>
+  __device__ __forceinline__ static void write_interleaved(const F* values, F* row) {
+#pragma unroll
+    for (int c = 0; c < kColumns; c += kAccess) {
+      write<kAccess>(values + c, row + c * kLanes + lane() * kAccess);
+    }
+  }
+
+  F cells_[kRows][kColumns] = {};
+};
+
+}  // namespace tno::heat
