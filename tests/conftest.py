@@ -1,5 +1,8 @@
 """Fixtures for all tests. A test that needs a GPU takes `cuda`, or is marked `gpu`."""
 
+import hashlib
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -8,6 +11,8 @@ from torch_naive_ops._extension import _C
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU; skipped without one")
+    # torch.compile's cache on disk would replay what it traced through an earlier build.
+    torch.compiler.config.cache_key_tag = hashlib.sha256(Path(_C.__file__).read_bytes()).hexdigest()
 
 
 def pytest_collection_modifyitems(items):
