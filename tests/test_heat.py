@@ -166,6 +166,7 @@ def test_backends_agree_across_tiles_strips_and_passes(cuda, dtype, shape):
     for steps in (1, 2, 13, 41):
         assert_backends_agree(grid, steps)
     assert_backends_agree(shifted(grid, 1), 5)
+    assert_backends_agree(grid * torch.finfo(dtype).tiny, 5)
 
 
 def test_memory_does_not_grow_with_the_steps(cuda):

@@ -51,18 +51,19 @@ TNO_HOST_DEVICE F quarter_of(F sum) {
 }
 
 // The next value of a cell. value_at(down, right) and inner_at(down, right) describe the cell that
-// far from it. Values from outside the grid have no effect.
+// far from it. Cells outside the grid may hold any value.
 template <class ValueAt, class InnerAt>
 TNO_HOST_DEVICE auto next_value(Direction direction, const ValueAt& value_at,
                                 const InnerAt& inner_at) {
   using F = decltype(value_at(0, 0));
   const bool forward = direction == Direction::kForward;
   const auto share = [&](int down, int right) {
-    return forward || inner_at(down, right) ? value_at(down, right) : F{0};
+    const F value = value_at(down, right);
+    return forward || inner_at(down, right) ? value : F{0};
   };
   const F sum = ((share(-1, 0) + share(1, 0)) + share(0, -1)) + share(0, 1);
-  const F mean = quarter_of(sum);
   const F on_ring = forward ? value_at(0, 0) : std::fma(sum, F{0.25}, value_at(0, 0));
+  const F mean = quarter_of(sum);
   return inner_at(0, 0) ? mean : on_ring;
 }
 
@@ -71,12 +72,14 @@ TNO_HOST_DEVICE auto next_value(Direction direction, const ValueAt& value_at,
 template <class F>
 TNO_HOST_DEVICE F next_value_at(const Pass& pass, int64_t row, int64_t column, const F* cell,
                                 int64_t pitch) {
-  const auto value_at = [&](int down, int right) { return cell[down * pitch + right]; };
   const auto inner_at = [&](int down, int right) {
     return is_inner(row + down, pass.height) && is_inner(column + right, pass.width);
   };
-  // This leaves no case that reads outside the grid.
-  if (pass.direction == Direction::kForward && !inner_at(0, 0)) return *cell;
+  // Of its neighbours a cell on the ring needs only an inner one, so nothing outside is read.
+  const auto value_at = [&](int down, int right) {
+    const bool needed = inner_at(0, 0) || inner_at(down, right) || (down == 0 && right == 0);
+    return needed ? cell[down * pitch + right] : F{0};
+  };
   return next_value(pass.direction, value_at, inner_at);
 }
 

@@ -60,6 +60,7 @@ cudaError_t cudaFuncSetAttribute(void (* /*kernel*/)(Parameters...), cudaFuncAtt
 constexpr int warpSize = emulator::kWarpSize;
 
 inline void __syncthreads() { emulator::sync_block(false); }
+inline void __barrier_sync(unsigned /*id*/) { __syncthreads(); }
 inline int __syncthreads_count(int vote) { return emulator::sync_block(vote != 0); }
 inline int __syncthreads_or(int vote) { return emulator::sync_block(vote != 0) != 0; }
 inline int __syncthreads_and(int vote) { return emulator::sync_block(vote == 0) == 0; }

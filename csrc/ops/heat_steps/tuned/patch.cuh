@@ -33,9 +33,22 @@ enum class Ring : uint8_t {
   kAnywhere,
 };
 
-// Which cells are inner ones. Bit 0 is for row -2 of the patch, and for column -1 of the lane.
+// Which of a lane's cells are inner ones.
+template <int kColumns>
 struct InnerCells {
-  uint32_t rows, columns;
+  uint32_t columns;       // Bit 0 is for column -1.
+  uint32_t upper, lower;  // 64 bits for rows,
+  int shift;              // of which this one is for row -2.
+
+  // Columns are merged before the shift, which leaves one instruction to test a cell.
+  template <Ring kRing>
+  __device__ __forceinline__ bool holds(int r, int c) const {
+    if constexpr (kRing == Ring::kNowhere) return true;
+    const bool mid_lane = kRing != Ring::kAnywhere && c > 0 && c < kColumns - 1;
+    const bool in_column = mid_lane || has_bit(columns, c + 1);
+    if constexpr (kRing == Ring::kLaneEdges) return in_column;
+    return has_bit(__funnelshift_r(in_column ? upper : 0, in_column ? lower : 0, shift), r + 2);
+  }
 };
 
 template <class F, int kRows, int kColumns>
@@ -45,32 +58,20 @@ class Patch {
   static constexpr int kVector = kVectorBytes / sizeof(F);
 
   // `corner` is the patch's first cell. Cells outside the extent keep what they held. Each access
-  // moves kAccess cells for each lane and is contiguous across the warp, so where a lane has more
-  // columns than that, they are sorted in `scratch`, a row of shared memory.
+  // moves kAccess cells for a lane; where that leaves gaps, the L1 cache serves the next access.
   template <int kAccess>
-  __device__ __forceinline__ void load(const F* corner, int64_t pitch, Extent extent, F* scratch) {
-    const F* from = corner + lane() * kAccess;
+  __device__ __forceinline__ void load(const F* corner, int64_t pitch, Extent extent) {
+    const F* from = corner + lane() * kColumns;
 #pragma unroll
     for (int r = 0; r < kRows; ++r, from += pitch) {
 #pragma unroll
       for (int c = 0; c < kColumns; c += kAccess) {
-        const int column = c * kLanes + lane() * kAccess;
-        if (extent.holds(r, column)) {
-          read<kAccess>(from + c * kLanes, &cells_[r][c]);
-        }
-      }
-    }
-    if constexpr (kAccess < kColumns) {
-#pragma unroll
-      for (auto& row : cells_) {
-        write_interleaved<kAccess>(row, scratch);
-        __syncwarp();
-        read<kColumns>(scratch + lane() * kColumns, row);
-        __syncwarp();
+        if (extent.holds(r, lane() * kColumns + c)) read<kAccess>(from + c, &cells_[r][c]);
       }
     }
   }
 
+  // No cache closes the gaps in a store, so each row is first sorted in `scratch`, shared memory.
   template <int kAccess>
   __device__ __forceinline__ void store(F* corner, int64_t pitch, Extent extent, F* scratch) {
     F* to = corner + lane() * kAccess;
@@ -102,16 +103,9 @@ class Patch {
   // from the bottom up, that overwrites only what is no longer needed. `above` holds rows -2 and
   // -1. The new last rows are handed down early, to be there long before they are waited for.
   template <Direction kDirection, Ring kRing>
-  __device__ __forceinline__ void step(const F* above, F* below, InnerCells inner) {
+  __device__ __forceinline__ void step(const F* above, F* below, InnerCells<kColumns> inner) {
     F incoming[2][kColumns] = {};
     const auto old = [&](int r, int c) { return r < 0 ? incoming[r + 2][c] : cells_[r][c]; };
-    const auto is_inner_cell = [&](int r, int c) {
-      const bool mid_lane = kRing != Ring::kAnywhere && c > 0 && c < kColumns - 1;
-      const uint32_t in_column =
-          kRing == Ring::kNowhere || mid_lane ? 1 : inner.columns >> (c + 1) & 1;
-      if constexpr (kRing <= Ring::kLaneEdges) return in_column != 0;
-      return has_bit(inner.rows & -in_column, r + 2);  // As a mask, the test is one instruction.
-    };
 #pragma unroll
     for (int r = kRows - 1; r >= 0; --r) {
       if (r == 3) {
@@ -128,7 +122,9 @@ class Patch {
               if (c + right < 0) return before;
               return c + right < kColumns ? old(r - 1 + down, c + right) : after;
             },
-            [&](int down, int right) { return is_inner_cell(r - 1 + down, c + right); });
+            [&](int down, int right) {
+              return inner.template holds<kRing>(r - 1 + down, c + right);
+            });
       }
       if (r == kRows - 2) hand_down(below);
     }

@@ -30,12 +30,15 @@ __device__ __forceinline__ uint32_t inner_rows(int64_t first, int64_t height) {
   return __ballot_sync(kAllLanes, is_inner(row, height));
 }
 
+// kAligned promises that rows are 16-byte aligned, and that the grid ends where a lane does.
 template <class Tile, Direction kDirection, bool kAligned>
 __device__ __forceinline__ void walk(const Pass& pass, const Plan& plan) {
   using F = typename Tile::Value;
   using Cells = Patch<F, Tile::kRows, Tile::kColumns>;
   constexpr int kWidth = Tile::kWidth, kSlot = 2 * kWidth;
   constexpr int kAccess = kAligned ? Cells::kVector : 1;
+  static_assert(Tile::kRows + 2 <= 32 && kMostSteps <= 32, "rows are described by 32-bit masks");
+  // By way of a shuffle, the compiler knows that all lanes have the same number.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0), steps = plan.steps;
 
   // The last strip ends with the grid, which puts the ring in the last column of a lane.
@@ -76,7 +79,7 @@ __device__ __forceinline__ void walk(const Pass& pass, const Plan& plan) {
     const int64_t top = tile + warp * Tile::kRows, final_top = top - steps;
     cells.template load<kAccess>(
         static_cast<const F*>(pass.from) + top * pass.width + left, pass.width,
-        {rows_between(top, 0, min(end_row + steps, pass.rows())), 0, columns}, scratch);
+        {rows_between(top, 0, min(end_row + steps, pass.rows())), 0, columns});
     const uint32_t upper = inner_rows(final_top - 1, pass.height);
     const uint32_t lower = inner_rows(final_top - 1 + kLanes, pass.height);
     cells.hand_down(shared + below.at);
@@ -85,14 +88,16 @@ __device__ __forceinline__ void walk(const Pass& pass, const Plan& plan) {
 #pragma unroll 1
       for (int to_go = steps - 1; to_go >= 0; --to_go) {
         below.advance();
-        named_barrier_sync(1, Tile::kThreads);
-        const InnerCells inner{__funnelshift_r(upper, lower, to_go), inner_columns};
+        __barrier_sync(0);  // Unlike __syncthreads, it lets warps be in different copies of a loop.
+        const InnerCells<Tile::kColumns> inner{inner_columns, upper, lower, to_go};
         cells.template step<kDirection, kRing>(shared + above.at, shared + below.at, inner);
         above.advance();
       }
     };
     const uint64_t ring_rows = ~(uint64_t{lower} << 32 | upper);
+    // Over all its steps, the patch reads the first kRows + steps + 1 of those rows.
     const bool meets_ring_row = ring_rows << (63 - Tile::kRows - steps) != 0;
+    // The first case only pays where the time that it saves goes to another block.
     if (Tile::kResident > 1 && !meets_ring_row && !is_first && !is_last) {
       take_steps.template operator()<Ring::kNowhere>();
     } else if (!meets_ring_row && (kAligned || columns % Tile::kColumns == 0)) {
