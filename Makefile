@@ -26,7 +26,7 @@ TORCH ?= 'torch==2.11.*; python_version<"3.15"' 'torch>=2.11' $(TORCH_FOR_CUDA_$
 TORCH_FOR_CUDA_12 := --index-url https://download.pytorch.org/whl/cu128
 TORCH_FOR_CUDA_13 := 'cuda-toolkit==13.*'
 
-CPP_FILES := $(sort $(shell find csrc tests -name '*.cpp' -o -name '*.cu' -o -name '*.h' -o -name '*.cuh'))
+CPP_FILES := $(sort $(shell find csrc examples tests torch_naive_ops/launchers -name '*.cpp' -o -name '*.cu' -o -name '*.h' -o -name '*.cuh'))
 
 .PHONY: run test build lint format clean
 
@@ -54,7 +54,7 @@ format: $(VENV)/has-dev
 	@$(BIN)/clang-format -i $(CPP_FILES)
 
 clean:
-	rm -rf build torch_naive_ops/*.so
+	rm -rf build torch_naive_ops/*.so torch_naive_ops/include
 
 $(VENV)/has-torch:
 	$(if $(PYTHON),,$(error Python 3.10 or later was not found; name one with PYTHON=...))

@@ -2,10 +2,13 @@
 
 The build follows what is installed, not what is visible: nvcc and a CUDA build of torch give CUDA
 kernels, GPU or no GPU. Anything less, or TNO_CPU_ONLY=1, gives a CPU-only extension.
+
+A CUDA build also links libtno_kernels.so, which needs no torch, from the same object files.
 """
 
 import os
 import re
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -16,6 +19,16 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 DEFAULT_ARCHITECTURES = "8.0+PTX;9.0a"
+
+LIBRARY = "libtno_kernels"
+LIBRARY_SOURCES = "csrc/library/"
+# By their names in the package's include folder.
+PUBLIC_HEADERS = {
+    "kernels.h": "csrc/library/kernels.h",
+    "activations.h": "csrc/library/activations.h",
+    "core/activation.h": "csrc/core/activation.h",
+    "core/portable.h": "csrc/core/portable.h",
+}
 
 CXX_FLAGS = [
     "-std=c++20",
@@ -75,6 +88,7 @@ def extension() -> Extension:
     make_extension: Any = cpp_extension.CppExtension
     if reason := why_cpu_only():
         print(f"torch_naive_ops: building for the CPU only, because {reason}.", file=sys.stderr)
+        files = [file for file in files if not file.startswith(LIBRARY_SOURCES)]
     else:
         architectures = architecture_flags()
         targets = " ".join(flag.rpartition("=")[2] for flag in architectures)
@@ -106,5 +120,44 @@ class Build(cpp_extension.BuildExtension):
         self.compiler.object_filenames = object_filenames  # type: ignore[method-assign,assignment]
         super().build_extensions()
 
+    def get_ext_filename(self, fullname: str) -> str:
+        if fullname.endswith(LIBRARY):  # No Python tag, so that -l finds it.
+            return f"{os.path.join(*fullname.split('.'))}.so"
+        return super().get_ext_filename(fullname)
 
-setup(ext_modules=[extension()], cmdclass={"build_ext": Build})
+    def build_extension(self, ext: Extension) -> None:
+        if ext.name.endswith(LIBRARY):
+            self.link_library(self.get_ext_fullpath(ext.name))
+        else:
+            super().build_extension(ext)
+
+    def link_library(self, path: str) -> None:
+        """From an archive the linker takes only what the launchers reach: nothing of torch."""
+        files = sources(".cu") + sources(".cpp")
+        objects = self.compiler.object_filenames(files, output_dir=self.build_temp)
+        launchers = [name for name in objects if LIBRARY_SOURCES in name]
+        archive = Path(self.build_temp, "kernels.a")
+        archive.unlink(missing_ok=True)
+        self.spawn(
+            ["ar", "qcs", str(archive), *(name for name in objects if name not in launchers)]
+        )
+        self.compiler.link_shared_object(
+            [*launchers, str(archive)],
+            path,
+            libraries=["cudart_static", "dl", "pthread", "rt"],
+            library_dirs=cpp_extension.library_paths("cuda"),
+            extra_postargs=["-Wl,--no-undefined,--exclude-libs=ALL,--as-needed,--strip-all"],
+            target_lang="c++",
+        )
+
+    def run(self) -> None:
+        self.parallel = None  # The library follows the extension. ninja still uses every core.
+        super().run()
+        include = Path(self.get_ext_fullpath("torch_naive_ops._C")).parent / "include"
+        for name, source in PUBLIC_HEADERS.items():
+            (include / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, include / name)
+
+
+library = [] if why_cpu_only() else [Extension(f"torch_naive_ops.{LIBRARY}", [])]
+setup(ext_modules=[extension(), *library], cmdclass={"build_ext": Build})

@@ -16,6 +16,7 @@ COMMON = [
     "-Wall",
     "-Wno-unknown-pragmas",
     "-Icsrc",
+    "-Icsrc/library",
     f"-isystem{cpp_extension.CUDA_HOME}/include",
     f"-isystem{cpp_extension.CUDA_HOME}/include/cccl",
 ]

@@ -13,6 +13,8 @@
 #include <c10/util/SmallVector.h>
 
 #include <vector>
+
+#include "core/gpu.h"
 #endif
 
 namespace tno {
@@ -39,25 +41,13 @@ class AllocatorWorkspace final : public Workspace {
   c10::SmallVector<c10::DataPtr, 8> blocks_;
 };
 
-GpuInfo describe_gpu(int index) {
-  const auto attribute = [index](cudaDeviceAttr which) {
-    int value = 0;
-    C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, which, index));
-    return value;
-  };
-  int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
-                   attribute(cudaDevAttrComputeCapabilityMinor);
-  if (capability == 90 && kCudaTargets.find("_90a") == std::string_view::npos) capability = 89;
-  return {index, capability, attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
-}
-
 }  // namespace
 
 const GpuInfo& gpu_info(c10::Device device) {
   static const std::vector<GpuInfo> gpus = [] {
     std::vector<GpuInfo> found(c10::cuda::device_count());
-    for (size_t i = 0; i < found.size(); ++i) found[i] = describe_gpu(static_cast<int>(i));
+    for (size_t i = 0; i < found.size(); ++i)
+      found[i] = describe_gpu(static_cast<int>(i), kCudaTargets);
     return found;
   }();
   static constexpr GpuInfo kAbsent{};  // Fake tensors may name a GPU that this machine lacks.

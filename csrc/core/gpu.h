@@ -1,0 +1,30 @@
+// Asks CUDA what a GPU has.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "core/context.h"
+
+namespace tno {
+
+// The capability is 90 only if `targets` holds sm_90a: Hopper-only kernels are empty in any other.
+inline GpuInfo describe_gpu(int index, std::string_view targets) {
+  const auto attribute = [index](cudaDeviceAttr which) {
+    int value = 0;
+    if (const cudaError_t status = cudaDeviceGetAttribute(&value, which, index)) {
+      throw std::runtime_error(std::string("asking about the GPU: ") + cudaGetErrorString(status));
+    }
+    return value;
+  };
+  int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                   attribute(cudaDevAttrComputeCapabilityMinor);
+  if (capability == 90 && targets.find("_90a") == std::string_view::npos) capability = 89;
+  return {index, capability, attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+}
+
+}  // namespace tno
