@@ -14,6 +14,7 @@ from .functional import (
     tanh,
     upsample_nearest2d,
 )
+from .launchers import load
 
 __all__ = [
     "conv2d",
@@ -22,6 +23,7 @@ __all__ = [
     "explain",
     "heat_steps",
     "leaky_relu",
+    "load",
     "max_pool2d",
     "mse_loss",
     "nn",

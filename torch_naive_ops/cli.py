@@ -12,6 +12,7 @@ COMMANDS = {
     "check": "Check every op and backend against torch: values, gradients and repeatability.",
     "bench": "Time our kernels beside eager torch, torch.compile and the hardware floor.",
     "train": "Train an autoencoder on our ops beside plain torch.",
+    "flags": "Print the flags that build a plain CUDA program on our headers and library.",
 }
 OPTIONAL_MODULES = {"matplotlib", "numpy", "PIL", "rich", "skimage"}
 BAD_USAGE = 2

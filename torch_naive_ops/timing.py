@@ -24,6 +24,7 @@ Step = Callable[[], object]
 _CACHES_PER_REPLAY = 8
 _MOST_COPIES = 256
 _MOST_REPLAYS = 50
+_HEAD_START_CYCLES_PER_STEP = 500_000
 
 
 class Timer(Protocol):
@@ -89,6 +90,28 @@ class GraphTimer:
         milliseconds = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
         self._replay_seconds = milliseconds[-1] * 1e-3
         return [elapsed * 1e3 / len(self._steps) for elapsed in milliseconds]
+
+
+class QueueTimer:
+    """GPU time of `steps` that no graph can capture, such as launches on the default stream.
+
+    They queue up behind a kernel that only spins, so the GPU does not wait for the host unless a
+    step itself waits for the GPU. Each launch costs about a microsecond more than in a graph.
+    """
+
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._steps = list(steps)
+        self._steps[0]()
+
+    def sample(self, seconds: float) -> list[float]:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_HEAD_START_CYCLES_PER_STEP * len(self._steps))
+        start.record()
+        for step in self._steps:
+            step()
+        end.record()
+        end.synchronize()
+        return [start.elapsed_time(end) * 1e3 / len(self._steps)]
 
 
 class WallTimer:

@@ -39,6 +39,8 @@ class Result:
     floor: float | None = None
     no_tuned_kernel: str | None = None
     problems: list[str] = field(default_factory=list)
+    subject: str = "tuned"
+    """Whose speed-up is reported."""
 
     @property
     def best_peer(self) -> float | None:
@@ -46,7 +48,7 @@ class Result:
 
     @property
     def speedup(self) -> float | None:
-        ours, peer = self.times.get("tuned"), self.best_peer
+        ours, peer = self.times.get(self.subject), self.best_peer
         return peer / ours if ours and peer else None
 
 

@@ -87,6 +87,12 @@ def plain_console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def verdict(passed: bool | None) -> Text:
+    if passed is None:
+        return Text("n/a", "dim")
+    return Text("pass", "green") if passed else Text("FAIL", "bold red")
+
+
 def print_table(
     console: Console, columns: Sequence[str], rows: Iterable[Sequence[str | Text]]
 ) -> None:

@@ -14,15 +14,22 @@ from ..benchmarking import compiling
 from ..benchmarking.cases import Case, cases_of
 from ..benchmarking.measure import CONTENDERS, Result, measure, takes_part
 from ..benchmarking.summary import Summary, summarize
+from ..launchers import benchmarks as launcher_benchmarks
+from ..launchers.compiling import Build
+from ..launchers.isolation import Runner
 from ..table import OPS
 from ..table.convolution import conv2d_benchmarks
-from . import UsageError, _files, _shared
+from . import UsageError, _files, _kernels, _shared
 
 _CHOICES = [name for name in CONTENDERS if name != "nchw"]
 _LEGEND = (
     "Microseconds per call: GPU time, or where marked wall time. eager is torch in channels_last "
     "(for adam its fused step), nchw is torch in NCHW, and no-bias is cuDNN alone, which is not a "
     "peer. The speed-up is over the fastest of eager, nchw and compile."
+)
+_LAUNCHER_LEGEND = (
+    "yours is your launchers, with the zeroing of what they add to, and the speed-up is theirs. "
+    "With fwd+grad it is both of an op's launchers, and ours for a forward one that you lack."
 )
 
 
@@ -76,9 +83,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--jobs", type=int, metavar="N", help="processes that fill torch.compile's cache first"
     )
     parser.add_argument("--list", action="store_true", help="name the cases and time nothing")
+    _kernels.add_arguments(parser, "on single images, and by default without compile, also time")
 
 
-def _chosen_cases(args: argparse.Namespace, device: str) -> list[Case]:
+def _table_cases(args: argparse.Namespace, device: str) -> list[Case]:
     ops = _shared.chosen_ops(args.ops) if args.ops or not args.conv else []
     cases = [case for op in ops for case in cases_of(op, op.benchmarks, device, args.precision)]
     for sizes in args.conv:
@@ -86,6 +94,17 @@ def _chosen_cases(args: argparse.Namespace, device: str) -> list[Case]:
         if device == "cpu":
             benchmarks = [dataclasses.replace(b, device="cpu", clock="wall") for b in benchmarks]
         cases += cases_of(OPS["conv2d"], benchmarks, device, args.precision)
+    return cases
+
+
+def _launcher_cases(args: argparse.Namespace, console: Console) -> tuple[list[Case], Build]:
+    files, more_ops = _kernels.split_files(args.kernels)
+    ops = _kernels.chosen_ops(args, [*args.ops, *more_ops, *["conv2d"] * bool(args.conv)])
+    build = _kernels.compile_files(console, files)
+    return launcher_benchmarks.cases_for(build, ops, args.conv, args.precision), build
+
+
+def _matching(args: argparse.Namespace, cases: list[Case]) -> list[Case]:
     if args.match:
         cases = [
             case
@@ -149,8 +168,11 @@ def _as_json(result: Result) -> dict[str, Any]:
 def run(args: argparse.Namespace) -> int:
     no_gpu = _shared.why_no_gpu(None if args.list else args.device)
     device = args.device or ("cpu" if no_gpu else "cuda")
-    cases = _chosen_cases(args, device)
     console = _shared.plain_console()
+    cases, build = (
+        _launcher_cases(args, console) if args.kernels else (_table_cases(args, device), None)
+    )
+    cases = _matching(args, cases)
     if args.list:
         console.print("\n".join(case.name for case in cases))
         return 0
@@ -162,7 +184,8 @@ def run(args: argparse.Namespace) -> int:
     for path in (args.json, args.plot):
         _files.check_destination(path)
 
-    chosen = args.against or [name for name in _CHOICES if device == "cuda" or name != "compile"]
+    compiles = device == "cuda" and not build
+    chosen = args.against or [name for name in _CHOICES if compiles or name != "compile"]
     names = [name for name in CONTENDERS if ("eager" if name == "nchw" else name) in chosen]
     names = [name for name in names if any(takes_part(name, case) for case in cases)]
     report = _shared.describe_run("bench", on_gpu=device == "cuda")
@@ -177,10 +200,17 @@ def run(args: argparse.Namespace) -> int:
             compiling.warm_cache(list(filter(compiling.is_compiled_in, cases)), workers)
         console.print(f"Compiling ahead took {time.perf_counter() - started:.0f} s.", style="dim")
 
-    rows = _Rows(console, cases, names)
+    stopwatch = None
+    if build:
+        console.print(_LAUNCHER_LEGEND, style="dim")
+        with console.status("Checking your results"), Runner(build, args.timeout) as runner:
+            stopwatch = launcher_benchmarks.Stopwatch(runner, cases)
+    rows = _Rows(console, cases, [launcher_benchmarks.YOURS, *names] if build else names)
     results: list[Result] = []
     for case in cases:
         results.append(measure(case, names, args.budget / 1000))
+        if stopwatch:
+            stopwatch.add_time(results[-1], args.budget / 1000)
         rows.add(results[-1])
         report["complete"] = len(results) == len(cases)
         report["summary"] = list(map(dataclasses.asdict, summarize(results)))

@@ -4,10 +4,12 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 
+import torch
 from rich.text import Text
 
 from ..checking import Row, check_op
-from . import UsageError, _files, _shared
+from ..launchers.isolation import Runner
+from . import UsageError, _files, _kernels, _shared
 
 _PROBLEMS_SHOWN = 3
 _COLUMNS = (
@@ -23,12 +25,7 @@ _LEGEND = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _shared.add_selection(parser, device_default="both")
-
-
-def _verdict(passed: bool | None) -> Text:
-    if passed is None:
-        return Text("n/a", "dim")
-    return Text("pass", "green") if passed else Text("FAIL", "bold red")
+    _kernels.add_arguments(parser, "instead of our ops, check")
 
 
 def _cells(row: Row) -> Sequence[str | Text]:
@@ -36,11 +33,32 @@ def _cells(row: Row) -> Sequence[str | Text]:
     return (
         *(row.op, row.device, row.backend, row.precision, row.kernel, str(row.samples)),
         *(text.replace("0.0e+00", "0") for text in errors),
-        *map(_verdict, (row.whole_numbers, row.gradcheck, row.repeatable, row.passed)),
+        *map(_shared.verdict, (row.whole_numbers, row.gradcheck, row.repeatable, row.passed)),
     )
 
 
+def _check_kernels(args: argparse.Namespace) -> int:
+    files, more_ops = _kernels.split_files(args.kernels)
+    ops = _kernels.chosen_ops(args, [*args.ops, *more_ops])
+    _files.check_destination(args.json)
+    console = _shared.plain_console()
+    build = _kernels.compile_files(console, files)
+    report = _shared.describe_run("check", on_gpu=torch.cuda.is_available())
+    console.print(_shared.headline("Checking", report, None))
+    with Runner(build, args.timeout) as runner:
+        verdicts = _kernels.check_ops(console, runner, ops, "tf32" in (args.precision or ()))
+    report["missing"] = build.missing
+    report["rows"] = [{**dataclasses.asdict(each), "passed": each.passed} for each in verdicts]
+    _shared.write_json(args.json, report)
+    _kernels.print_verdicts(console, verdicts)
+    if build.missing:
+        console.print(f"Not defined: {', '.join(build.missing)}.")
+    return 0 if all(verdict.passed for verdict in verdicts) else 1
+
+
 def run(args: argparse.Namespace) -> int:
+    if args.kernels:
+        return _check_kernels(args)
     ops = _shared.chosen_ops(args.ops)
     no_gpu = _shared.why_no_gpu(args.device)
     devices = [args.device] if args.device else ["cpu"] if no_gpu else ["cuda", "cpu"]

@@ -7,16 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 from rich.table import Column, Table
 
+from ..launchers import Kernels
+from ..launchers.calls import SIZES
+from ..launchers.isolation import Runner
 from ..training import data, loop, outputs
 from ..training.autoencoder import BATCH_SIZE
-from . import UsageError
+from . import UsageError, _kernels
 from ._files import check_destination
 from ._shared import plain_console, why_no_gpu
 
 DEFAULT_STEPS = {"cuda": 2000, "cpu": 100}
+DEFAULT_STEPS_WITH_KERNELS = 200  # Launchers take one image at a time.
 STEPS_BETWEEN_UPDATES = {"cuda": 50, "cpu": 1}
 MAX_BATCH_SIZE = 4096
 TABLE_ROWS = 10
@@ -47,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steps",
         type=_whole_number(1, 10**7),
         metavar="N",
-        help="default: {cuda} on a GPU, {cpu} on the CPU".format(**DEFAULT_STEPS),
+        help="default: {cuda} on a GPU, {cpu} on the CPU, ".format(**DEFAULT_STEPS)
+        + f"{DEFAULT_STEPS_WITH_KERNELS} with --kernels",
     )
     parser.add_argument(
         "--out",
@@ -70,6 +76,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="sets the starting weights and the batches (default: %(default)s)",
     )
+    _kernels.add_arguments(parser, "check, and then train on,")
+
+
+def _checked_kernels(console: Console, files: list[Path], timeout: float) -> Kernels | None:
+    """None if a launcher fails: a wrong one would waste the run, and one that crashes end it."""
+    build = _kernels.compile_files(console, files)
+    with Runner(build, timeout) as runner:
+        verdicts = _kernels.check_ops(console, runner, list(SIZES), tf32=True)
+    if not all(verdict.passed for verdict in verdicts):
+        _kernels.print_verdicts(console, verdicts)
+        console.print("Nothing was trained. Fix the others, or remove them to use ours.")
+        return None
+    taken = ", ".join(build.missing) or "none"
+    console.print(f"Your launchers pass their checks. Taken from torch_naive_ops: {taken}.")
+    return Kernels(build)
 
 
 def _loss_table(ours: loop.Trainer, theirs: loop.Trainer) -> Table:
@@ -108,18 +129,26 @@ def _write_results(
 
 def run(args: argparse.Namespace) -> int:
     console = plain_console()
+    files, folders = _kernels.split_files(args.kernels or [])
+    if len(folders) + bool(args.data) > 1:
+        raise UsageError(f"expected source files and at most one DATA folder, got {folders[-1]}")
+    args.data = Path(folders[0]) if folders else args.data
     dataset = data.read_dataset(args.data) if args.data else data.bundled_photographs()
     for name in outputs.FILES:
         check_destination(args.out / name)
+    kernels = _checked_kernels(console, files, args.timeout) if files else None
+    if files and not kernels:
+        return 1
     no_gpu = why_no_gpu(None)
     device = torch.device("cpu" if no_gpu else "cuda")
     device_name = f"the CPU ({no_gpu})" if no_gpu else torch.cuda.get_device_name()
-    steps = args.steps or DEFAULT_STEPS[device.type]
+    steps = args.steps or (DEFAULT_STEPS_WITH_KERNELS if kernels else DEFAULT_STEPS[device.type])
     console.print(f"Data: {dataset.description}.")
     console.print(f"Training on {device_name}: {steps:,} steps of {args.batch_size} images.")
 
     images = dataset.images.to(device)
-    ours, theirs = loop.our_trainer(args.seed, device), loop.torch_trainer(args.seed, device)
+    ours = loop.our_trainer(args.seed, device, kernels)
+    theirs = loop.torch_trainer(args.seed, device)
     at_once = min(STEPS_BETWEEN_UPDATES[device.type], math.ceil(steps / TABLE_ROWS))
     # No refresh thread, which would take time from the steps being measured.
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())

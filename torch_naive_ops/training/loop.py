@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import functional, optim
 from ..conversion import convert
+from ..launchers import Kernels
 from .autoencoder import LEARNING_RATE, autoencoder
 
 
@@ -44,7 +45,31 @@ def _start(seed: int, device: torch.device) -> nn.Module:
         return autoencoder().to(device)
 
 
-def our_trainer(seed: int, device: torch.device) -> Trainer:
+class _OnLaunchers(nn.Sequential):
+    """The autoencoder's layers, and so its state_dict, run by a user's launchers."""
+
+    kernels: Kernels
+
+    def forward(self, images: Tensor) -> Tensor:
+        kernels, values = self.kernels, images.contiguous(memory_format=torch.channels_last)
+        plain_ops: dict[type, Callable[[Tensor], Tensor]] = {
+            nn.ReLU: kernels.relu,
+            nn.MaxPool2d: kernels.max_pool2d,
+            nn.Upsample: kernels.upsample_nearest2d,
+        }
+        for layer in self:
+            if isinstance(layer, nn.Conv2d):
+                values = kernels.conv2d(values, layer.weight, layer.bias, padding=layer.padding)
+            else:
+                values = plain_ops[type(layer)](values)
+        return values
+
+
+def our_trainer(seed: int, device: torch.device, kernels: Kernels | None = None) -> Trainer:
+    if kernels:
+        layers = _OnLaunchers(*_start(seed, device).children())
+        layers.kernels = kernels
+        return Trainer(layers, kernels.Adam(layers.parameters(), LEARNING_RATE), kernels.mse_loss)
     model = convert(_start(seed, device), fallback=False)
     return Trainer(model, optim.Adam(model.parameters(), LEARNING_RATE), functional.mse_loss)
 
