@@ -50,6 +50,15 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   return bits;
 }
 
+template <class T>
+__device__ __forceinline__ void store_pair(T* to, float first, float second) {
+  if constexpr (std::is_same_v<T, float>) {
+    *reinterpret_cast<float2*>(to) = make_float2(first, second);
+  } else {
+    *reinterpret_cast<uint32_t*>(to) = pack_pair<T>(first, second);
+  }
+}
+
 // What one 16-byte access moves.
 template <class T>
 struct alignas(kVectorBytes) Vector {

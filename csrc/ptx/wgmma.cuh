@@ -38,6 +38,13 @@ __device__ __forceinline__ void pin_registers(float (&d)[Count]) {
   for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+// Has an operand's registers computed before the products start, and not between them.
+template <int Count>
+__device__ __forceinline__ void pin_registers(uint32_t (&a)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(a[i])::"memory");
+}
+
 // A whole warpgroup hands registers back to its block, or waits to get more from it.
 template <int Registers>
 __device__ __forceinline__ void lower_register_limit() {
@@ -90,35 +97,43 @@ __device__ __forceinline__ void raise_register_limit() {
 #define TNO_WGMMA_SHARED(k_and_types, majors)                                               \
   TNO_WGMMA_ANY_N(k_and_types, "%2, %1, p, 1, 1" majors,                                    \
                   "+l"(a), "+r"(unused[0]), "+r"(unused[1]), "+r"(unused[2]))
+#define TNO_WGMMA_ANY_MAJORS(k_and_types)                                                   \
+  if constexpr (A == Major::kK && B == Major::kK) { TNO_WGMMA_SHARED(k_and_types, ", 0, 0"); } \
+  else if constexpr (A == Major::kK) { TNO_WGMMA_SHARED(k_and_types, ", 0, 1"); }           \
+  else if constexpr (B == Major::kK) { TNO_WGMMA_SHARED(k_and_types, ", 1, 0"); }           \
+  else { TNO_WGMMA_SHARED(k_and_types, ", 1, 1"); }
+#define TNO_WGMMA_REGISTERS(k_and_types, major)                                             \
+  TNO_WGMMA_ANY_N(k_and_types, "{%2, %3, %4, %5}, %1, p, 1, 1" major,                       \
+                  "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]))
 // clang-format on
 
 // Both operands from shared memory, given by descriptors.
-template <class T, int N, Major Layout = Major::kK>
+template <class T, int N, Major A = Major::kK, Major B = A>
 __device__ __forceinline__ void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
   uint32_t keep = accumulate;
   uint32_t unused[3] = {};
   if constexpr (std::is_same_v<T, float>) {
-    static_assert(Layout == Major::kK);
+    static_assert(A == Major::kK && B == Major::kK);
     TNO_WGMMA_SHARED("k8.f32.tf32.tf32", "");
-  } else if constexpr (std::is_same_v<T, __half> && Layout == Major::kK) {
-    TNO_WGMMA_SHARED("k16.f32.f16.f16", ", 0, 0");
   } else if constexpr (std::is_same_v<T, __half>) {
-    TNO_WGMMA_SHARED("k16.f32.f16.f16", ", 1, 1");
-  } else if constexpr (Layout == Major::kK) {
-    TNO_WGMMA_SHARED("k16.f32.bf16.bf16", ", 0, 0");
+    TNO_WGMMA_ANY_MAJORS("k16.f32.f16.f16")
   } else {
-    TNO_WGMMA_SHARED("k16.f32.bf16.bf16", ", 1, 1");
+    TNO_WGMMA_ANY_MAJORS("k16.f32.bf16.bf16")
   }
 }
 
-// TF32 with A from registers: a[i] is row 16 w + t / 4 + 8 (i % 2), column t % 4 + 4 (i / 2). The
+// With A from registers: a[i] is row 16 w + t / 4 + 8 (i % 2), 32-bit word t % 4 + 4 (i / 2). The
 // registers are read until the product has finished.
-template <int N>
+template <int N, class T = float>
 __device__ __forceinline__ void wgmma_from_registers(float (&d)[N / 2], uint32_t (&a)[4],
                                                      uint64_t b, bool accumulate) {
   uint32_t keep = accumulate;
-  TNO_WGMMA_ANY_N("k8.f32.tf32.tf32", "{%2, %3, %4, %5}, %1, p, 1, 1", "+r"(a[0]), "+r"(a[1]),
-                  "+r"(a[2]), "+r"(a[3]));
+  if constexpr (std::is_same_v<T, float>) {
+    TNO_WGMMA_REGISTERS("k8.f32.tf32.tf32", "");
+  } else {
+    static_assert(std::is_same_v<T, __nv_bfloat16>);
+    TNO_WGMMA_REGISTERS("k16.f32.bf16.bf16", ", 0");
+  }
 }
 
 }  // namespace tno

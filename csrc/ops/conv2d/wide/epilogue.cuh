@@ -23,15 +23,6 @@ struct Corner {
   int plane, image, row, column, channel;
 };
 
-template <class T>
-__device__ __forceinline__ void store_pair(T* to, float first, float second) {
-  if constexpr (std::is_same_v<T, float>) {
-    *reinterpret_cast<float2*>(to) = make_float2(first, second);
-  } else {
-    *reinterpret_cast<uint32_t*>(to) = pack_pair<T>(first, second);
-  }
-}
-
 // Registers can only be indexed by constants, so each count of images gets its own code.
 template <class Body>
 __device__ __forceinline__ void with_images(int images, const Body& body) {

@@ -18,21 +18,22 @@ void wgmma_wait() {
   emulator::wgmma_wait(Pending);
 }
 
-template <int Count>
-void pin_registers(float (& /*d*/)[Count]) {}
+template <class Register, int Count>
+void pin_registers(Register (& /*registers*/)[Count]) {}
 
-template <class T, int N, Major Layout = Major::kK>
+template <class T, int N, Major A = Major::kK, Major B = A>
 void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, bool accumulate) {
-  constexpr bool kTransposed = Layout == Major::kMN;
-  static_assert(N % 8 == 0 && N <= 256 && !(kTransposed && std::is_same_v<T, float>));
-  emulator::wgmma({emulator::operand_of<T>(), N, kTransposed, kTransposed, a, b, accumulate}, d,
-                  nullptr);
+  static_assert(N % 8 == 0 && N <= 256);
+  static_assert(!std::is_same_v<T, float> || (A == Major::kK && B == Major::kK));
+  emulator::wgmma(
+      {emulator::operand_of<T>(), N, A == Major::kMN, B == Major::kMN, a, b, accumulate}, d,
+      nullptr);
 }
 
-template <int N>
+template <int N, class T = float>
 void wgmma_from_registers(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b, bool accumulate) {
   static_assert(N % 8 == 0 && N <= 256);
-  emulator::wgmma({emulator::Operand::kTf32, N, false, false, 0, b, accumulate}, d, a);
+  emulator::wgmma({emulator::operand_of<T>(), N, false, false, 0, b, accumulate}, d, a);
 }
 
 template <int Registers>
