@@ -50,7 +50,7 @@ def test_examples_reach_every_tuned_family(op, precision, cuda):
     with kernel_log() as kernels:
         for sample in op.examples:
             Trial(op, sample, PRECISIONS[precision], cuda).ours("auto")
-    assert kernels >= ({"wide", "thin_input", "thin_output"} if op.tensor_cores else {"tuned"})
+    assert kernels >= set(op.families)
 
 
 @each_op

@@ -1,4 +1,4 @@
-"""The convolution and heat kernels, compiled for the CPU against tests/emulator."""
+"""The convolution, matmul and heat kernels, compiled for the CPU against tests/emulator."""
 
 import os
 import subprocess
@@ -10,11 +10,6 @@ from torch.utils.cpp_extension import CUDA_HOME
 
 EMULATOR = Path(__file__).parent / "emulator"
 BUILD = Path(__file__).parents[1] / "build" / "emulator"
-CASES = [
-    line
-    for line in (EMULATOR / "cases.txt").read_text().splitlines()
-    if line and not line.startswith("#")
-]
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="the emulator needs Linux"),
@@ -23,6 +18,11 @@ pytestmark = [
         reason="the emulator needs the CUDA Toolkit's headers",
     ),
 ]
+
+
+def each_case_in(name):
+    lines = (EMULATOR / name).read_text().splitlines()
+    return pytest.mark.parametrize("case", [line for line in lines if line and line[0] != "#"])
 
 
 def run(*command, timeout=300):
@@ -44,11 +44,16 @@ def conv_cases():
 
 
 @pytest.fixture(scope="module")
+def matmul_cases():
+    return build("matmul_cases")
+
+
+@pytest.fixture(scope="module")
 def self_test():
     return build("self_test")
 
 
-@pytest.mark.parametrize("case", CASES)
+@each_case_in("cases.txt")
 def test_convolution_equals_the_reference(conv_cases, case):
     result = run(conv_cases, case)
     assert result.returncode == 0, result.stdout
@@ -57,6 +62,12 @@ def test_convolution_equals_the_reference(conv_cases, case):
 def test_heat_kernels_give_the_formulas_bits():
     result = run(build("heat_cases"))
     assert (result.returncode, result.stdout) == (0, "")
+
+
+@each_case_in("matmul_cases.txt")
+def test_matmul_equals_the_reference(matmul_cases, case):
+    result = run(matmul_cases, case)
+    assert result.returncode == 0, result.stdout
 
 
 def test_emulator_runs_a_right_kernel(self_test):

@@ -74,6 +74,12 @@ def conv_block(
     return output
 
 
+def matmul(a: Tensor, b: Tensor, *, backend: str = "auto") -> Tensor:
+    """`torch.matmul`: vectors, matrices, and batches of matrices that broadcast."""
+    output: Tensor = _ops.matmul.default(a, b, backend=backend)
+    return output
+
+
 @overload
 def max_pool2d(
     input: Tensor,

@@ -26,9 +26,12 @@ at::Tensor autocast_to(at::ScalarType dtype, const at::Tensor& tensor) {
 }
 
 // The allowTF32 getters throw once the newer switch has been used; this one obeys both.
-bool conv_allows_tf32() {
-  return at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV) ==
+static bool allows_tf32(at::Float32Op op) {
+  return at::globalContext().float32Precision(at::Float32Backend::CUDA, op) ==
          at::Float32Precision::TF32;
 }
+
+bool conv_allows_tf32() { return allows_tf32(at::Float32Op::CONV); }
+bool matmul_allows_tf32() { return allows_tf32(at::Float32Op::MATMUL); }
 
 }  // namespace tno

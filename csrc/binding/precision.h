@@ -16,5 +16,6 @@ std::optional<at::ScalarType> autocast_dtype(const at::Tensor& tensor);
 at::Tensor autocast_to(at::ScalarType dtype, const at::Tensor& tensor);
 
 bool conv_allows_tf32();
+bool matmul_allows_tf32();
 
 }  // namespace tno

@@ -1,4 +1,4 @@
-# Builds the convolution and heat kernels for the CPU, with their drivers and the emulator's own tests.
+# Builds the tuned kernels for the CPU, with their drivers and the emulator's own tests.
 ROOT := ../..
 BUILD ?= $(ROOT)/build/emulator
 CUDA_HOME ?= /usr/local/cuda
@@ -7,6 +7,9 @@ CUDA_INCLUDE ?= $(CUDA_HOME)/include
 KERNELS ?= $(addprefix $(ROOT)/csrc/,core/copy.cu core/tensor_map.cu ops/conv2d/choose.cpp \
                                      ops/conv2d/wide/tiling.cpp) \
            $(filter-out %/naive.cu,$(shell find $(ROOT)/csrc/ops/conv2d -name '*.cu'))
+MATMUL := csrc/core/tensor_map.cu \
+          $(filter-out %/naive.cu %/op.cpp %/cpu.cpp, \
+              $(shell cd $(ROOT) && find csrc/ops/matmul -name '*.cu' -o -name '*.cpp'))
 
 # include/ comes first, so that its ptx/ hides the real one. Fortified longjmp refuses to switch
 # stacks. A misaligned access, which a CPU forgives and a GPU does not, stops the program.
@@ -17,11 +20,13 @@ ALIGNMENT := -fsanitize=alignment -fno-sanitize-recover=alignment
 KERNEL_FLAGS := -O1 $(ALIGNMENT) -include cuda_language.h -x c++
 
 MACHINE := $(patsubst %,$(BUILD)/%.o,$(wildcard machine/*.cpp))
-DRIVER := $(patsubst %,$(BUILD)/%.o,$(wildcard driver/*.cpp))
+DRIVER := $(patsubst %,$(BUILD)/%.o,$(filter-out %_cases.cpp,$(wildcard driver/*.cpp)))
 
-$(BUILD)/conv_cases: $(KERNELS:$(ROOT)/%=$(BUILD)/%.o) $(DRIVER) $(MACHINE)
+$(BUILD)/conv_cases: $(KERNELS:$(ROOT)/%=$(BUILD)/%.o)
+$(BUILD)/matmul_cases: $(MATMUL:%=$(BUILD)/%.o)
+$(BUILD)/conv_cases $(BUILD)/matmul_cases: $(BUILD)/%: $(BUILD)/driver/%.cpp.o $(DRIVER) $(MACHINE)
 $(BUILD)/self_test: $(BUILD)/self_test.cu.o $(MACHINE)
-$(BUILD)/conv_cases $(BUILD)/self_test:
+$(BUILD)/conv_cases $(BUILD)/matmul_cases $(BUILD)/self_test:
 	$(CXX) $(ALIGNMENT) $^ -o $@
 
 OPTIMIZE := -O1
@@ -41,7 +46,7 @@ HEAT := $(shell find $(ROOT)/csrc/ops/heat_steps -name '*.cu')
 $(BUILD)/heat_cases: $(HEAT:$(ROOT)/%=$(BUILD)/%.o) $(BUILD)/heat_cases.cpp.o $(MACHINE)
 	$(CXX) $(ALIGNMENT) $^ -o $@
 
-.PHONY: conv_cases heat_cases self_test
-conv_cases heat_cases self_test: %: $(BUILD)/%
+.PHONY: conv_cases heat_cases matmul_cases self_test
+conv_cases heat_cases matmul_cases self_test: %: $(BUILD)/%
 
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

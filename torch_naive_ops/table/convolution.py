@@ -80,6 +80,8 @@ _TIMED_LAYERS = {
     ],
 }
 
+_FAMILIES = ("wide", "thin_input", "thin_output")
+
 CONV2D = Op(
     "conv2d",
     functional.conv2d,
@@ -155,6 +157,7 @@ CONV2D = Op(
         ),
     ],
     tensor_cores=True,
+    families=_FAMILIES,
     whole_numbers=lambda sample: 3,
     backward_traffic=Traffic(inputs=2),
     flops=_flops,
@@ -272,6 +275,7 @@ CONV_BLOCK = Op(
         cpu_benchmark(_layer(4, 3, 256, 32, 32, **_RELU_POOL), "4x3x32x32 to 256, relu, pool"),
     ],
     tensor_cores=True,
+    families=_FAMILIES,
     # Ties and folded weights are exact only while the sums stay under bfloat16's 256.
     whole_numbers=lambda sample: int(sample.options.get("activation") in (None, "relu")),
     undecided=_undecided,

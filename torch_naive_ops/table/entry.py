@@ -146,6 +146,8 @@ class Op:
     exact_gradients: bool = False
     tensor_cores: bool = False
     """Whether float32 has a TF32 mode."""
+    families: Sequence[str] = ("tuned",)
+    """The kernel families that the examples must reach on a GPU."""
     whole_numbers: Callable[[Sample], int] = lambda sample: 0
     """Inputs that are whole and at most this large must give exact results; 0 if none do."""
     undecided: Callable[..., Tensor] | None = None

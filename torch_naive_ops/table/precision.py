@@ -8,14 +8,18 @@ import torch
 
 
 @contextlib.contextmanager
-def cudnn_setting(name: str, value: bool) -> Iterator[None]:
-    """Changes one of `torch.backends.cudnn`'s switches; its own `flags()` resets all the others."""
-    before = getattr(torch.backends.cudnn, name)
-    setattr(torch.backends.cudnn, name, value)
+def _setting(owner: object, name: str, value: bool) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(torch.backends.cudnn, name, before)
+        setattr(owner, name, before)
+
+
+def cudnn_setting(name: str, value: bool) -> contextlib.AbstractContextManager[None]:
+    """Changes one of `torch.backends.cudnn`'s switches; its own `flags()` resets all the others."""
+    return _setting(torch.backends.cudnn, name, value)
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,15 @@ class Precision:
     reach: float = 1e8
     """How far badly scaled inputs stray from 1: their products must still fit the dtype."""
 
-    def active(self) -> contextlib.AbstractContextManager[None]:
-        """Sets torch's switch, which our ops obey too."""
-        return cudnn_setting("allow_tf32", self.name == "tf32")
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Sets torch's switches, which our ops obey too."""
+        allow = self.name == "tf32"
+        with (
+            cudnn_setting("allow_tf32", allow),
+            _setting(torch.backends.cuda.matmul, "allow_tf32", allow),
+        ):
+            yield
 
 
 PRECISIONS = {

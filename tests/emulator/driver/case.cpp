@@ -1,21 +1,14 @@
 #include "driver/case.h"
 
 #include <fstream>
-#include <map>
-#include <sstream>
 #include <stdexcept>
-#include <utility>
 
 #include "driver/buffer.h"
+#include "driver/words.h"
 
 namespace tno::testing {
 namespace {
 
-template <class T>
-using Names = std::map<std::string, T>;
-
-const Names<DType> kDTypes{
-    {"f32", DType::kFloat32}, {"f16", DType::kFloat16}, {"bf16", DType::kBFloat16}};
 const Names<Layout> kLayouts{{"nhwc", Layout::kChannelsLast},
                              {"nchw", Layout::kContiguous},
                              {"shifted", Layout::kShifted},
@@ -25,58 +18,6 @@ const Names<ActivationKind> kActivations{{"identity", ActivationKind::kIdentity}
                                          {"leaky_relu", ActivationKind::kLeakyRelu},
                                          {"tanh", ActivationKind::kTanh},
                                          {"sigmoid", ActivationKind::kSigmoid}};
-const Names<bool> kSwitches{{"0", false}, {"1", true}};
-
-// Each key is taken once, so that what is left over is a mistake.
-class Words {
- public:
-  explicit Words(const std::string& line) {
-    std::istringstream in(line);
-    for (std::string word; in >> word;) {
-      const size_t equals = word.find('=');
-      if (equals == std::string::npos) throw std::invalid_argument("not key=value: " + word);
-      values_[word.substr(0, equals)] = word.substr(equals + 1);
-    }
-  }
-
-  std::string text(const std::string& key, const std::string& otherwise) {
-    const auto entry = values_.extract(key);
-    return entry.empty() ? otherwise : entry.mapped();
-  }
-
-  template <class T>
-  T named(const std::string& key, const Names<T>& names, T otherwise) {
-    const std::string name = text(key, "");
-    if (name.empty()) return otherwise;
-    if (names.count(name) == 0) throw std::invalid_argument("unknown " + key + ": " + name);
-    return names.at(name);
-  }
-
-  // "3x5", or "3" for 3x3.
-  std::pair<int, int> pair(const std::string& key, int otherwise) {
-    const std::string both = text(key, std::to_string(otherwise));
-    const size_t cross = both.find('x');
-    return {whole(key, both.substr(0, cross)), whole(key, both.substr(cross + 1))};
-  }
-
-  int number(const std::string& key, int otherwise) {
-    return whole(key, text(key, std::to_string(otherwise)));
-  }
-
-  void require_all_taken() const {
-    if (!values_.empty()) throw std::invalid_argument("unknown key: " + values_.begin()->first);
-  }
-
- private:
-  static int whole(const std::string& key, const std::string& digits) {
-    if (digits.empty() || digits.find_first_not_of("0123456789") != std::string::npos) {
-      throw std::invalid_argument(key + " needs a whole number, got: " + digits);
-    }
-    return std::stoi(digits);
-  }
-
-  Names<std::string> values_;
-};
 
 conv2d::Problem parse_problem(Words& words) {
   conv2d::Problem problem{};
@@ -169,12 +110,11 @@ Placement place(const Dims4& size, const Storage& storage) {
   return {view, first, first + view.offset(size.n - 1, size.c - 1, size.h - 1, size.w - 1) + 1};
 }
 
-GpuInfo gpu_for(const Case& test) {
+GpuInfo gpu_with(int multiprocessors) {
   return {0,
           device_attribute(cudaDevAttrComputeCapabilityMajor) * 10 +
               device_attribute(cudaDevAttrComputeCapabilityMinor),
-          test.multiprocessors > 0 ? test.multiprocessors
-                                   : device_attribute(cudaDevAttrMultiProcessorCount),
+          multiprocessors > 0 ? multiprocessors : device_attribute(cudaDevAttrMultiProcessorCount),
           device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 

@@ -49,6 +49,8 @@ struct Placement {
 
 Placement place(const Dims4& size, const Storage& storage);
 
-GpuInfo gpu_for(const Case& test);
+// Zero stands for the device's own count.
+GpuInfo gpu_with(int multiprocessors);
+inline GpuInfo gpu_for(const Case& test) { return gpu_with(test.multiprocessors); }
 
 }  // namespace tno::testing

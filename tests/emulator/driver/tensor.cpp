@@ -32,16 +32,22 @@ double rounded(double value, DType dtype) {
 }
 
 Tensor::Tensor(const std::string& name, const Dims4& size, const Storage& storage)
-    : placement_(place(size, storage)),
-      buffer_(name, placement_.end * size_of(storage.dtype)),
+    : Tensor(name, place(size, storage)) {}
+
+Tensor::Tensor(const std::string& name, const Image& image, const Storage& storage)
+    : Tensor(name, image, place(image.size, storage)) {}
+
+Tensor::Tensor(const std::string& name, const Placement& placement)
+    : placement_(placement),
+      buffer_(name, placement.end * size_of(placement.view.dtype)),
       initial_(buffer_.size(), kUnwritten) {
   placement_.view.data = buffer_.data() + byte_offset({});
 }
 
-Tensor::Tensor(const std::string& name, const Image& image, const Storage& storage)
-    : Tensor(name, image.size, storage) {
+Tensor::Tensor(const std::string& name, const Image& image, const Placement& placement)
+    : Tensor(name, placement) {
   for_each_index(image.size, [&](const Dims4& at) {
-    encode(image[at], storage.dtype, &initial_[byte_offset(at)]);
+    encode(image[at], view().dtype, &initial_[byte_offset(at)]);
   });
   buffer_.write(initial_);
 }

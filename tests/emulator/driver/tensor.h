@@ -16,6 +16,8 @@ class Tensor {
   // Starts as NaN.
   Tensor(const std::string& name, const Dims4& size, const Storage& storage);
   Tensor(const std::string& name, const Image& image, const Storage& storage);
+  Tensor(const std::string& name, const Placement& placement);
+  Tensor(const std::string& name, const Image& image, const Placement& placement);
 
   const std::string& name() const { return buffer_.name(); }
   const View4& view() const { return placement_.view; }

@@ -1,0 +1,46 @@
+// The tuned matrix products, and the choice among them.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "ops/matmul/formula.h"
+
+namespace tno::matmul {
+
+enum class Family : uint8_t { kNone, kSmall, kVector, kTiles };
+
+struct Choice {
+  Family family;
+  const char* text;  // The family's name, or why there is none.
+};
+
+// The same product with as much of the batch as the strides allow counted as rows of one matrix.
+Product folded(Product product);
+
+Choice choose(const Product& product, const GpuInfo& gpu);
+
+void tuned(const Product& product, Family family, bool allow_tf32, const Context& context);
+
+// What the families share. To them an operand is lines (h) by depth (w), so b is transposed.
+
+inline View4 transposed(View4 view) {
+  std::swap(view.size.h, view.size.w);
+  std::swap(view.stride.h, view.stride.w);
+  return view;
+}
+
+// Whether every row is contiguous and starts at a multiple of 16 bytes.
+bool has_aligned_rows(const View4& view);
+
+// A product with too few outputs to fill the GPU is cut into parts along its depth. Each part
+// writes a float32 copy of the output, and sum_parts adds the copies in a fixed order. This is the
+// first copy; with one part it is the output itself, and nothing is left to add.
+View4 first_part(const View4& output, int64_t parts, const Context& context);
+void sum_parts(const View4& first, int64_t parts, const View4& output, const Context& context);
+
+void multiply_small(const Product& product, const Context& context);
+void multiply_vector(const Product& product, const Context& context);
+void multiply_tiles(const Product& product, bool allow_tf32, const Context& context);
+
+}  // namespace tno::matmul

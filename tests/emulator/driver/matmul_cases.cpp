@@ -1,0 +1,117 @@
+// Runs tuned matrix products on whole numbers, and demands the exact result rounded once.
+// matmul_cases.txt lists the keys of a case.
+#include <algorithm>
+#include <iostream>
+#include <random>
+
+#include "driver/tensor.h"
+#include "driver/words.h"
+#include "ops/matmul/tuned.h"
+
+namespace tno::testing {
+namespace {
+
+// Letters: t transposed, p rows padded to 16 bytes, s misaligned, n and c broadcast.
+Placement place_matrices(Dims4 size, DType dtype, const std::string& letters) {
+  const auto has = [&](char letter) { return letters.find(letter) != std::string::npos; };
+  if (has('n')) size.n = 1;
+  if (has('c')) size.c = 1;
+  View4 view{nullptr, dtype, size, {}};
+  if (has('t')) view = matmul::transposed(view);
+  const int64_t row = round_up(view.size.w, has('p') ? kVectorBytes / size_of(dtype) : 1);
+  const int64_t matrix = view.size.h * row, first = has('s') ? 3 : 0;
+  view.stride = {size.n == 1 ? 0 : size.c * matrix, size.c == 1 ? 0 : matrix, row, 1};
+  return {has('t') ? matmul::transposed(view) : view, first, first + size.n * size.c * matrix};
+}
+
+class Operand {
+ public:
+  Operand(const std::string& name, const Placement& placement, int largest)
+      : values_(draw(placement.view.size, largest, name[0])), tensor_(name, values_, placement) {}
+
+  double at(const Dims4& index) const {
+    return values_[{index.n % values_.size.n, index.c % values_.size.c, index.h, index.w}];
+  }
+
+  View4 broadcast_to(const Dims4& batch) const {
+    View4 view = tensor_.view();
+    view.size.n = batch.n;
+    view.size.c = batch.c;
+    return view;
+  }
+
+ private:
+  static Image draw(const Dims4& size, int largest, int seed) {
+    std::mt19937 random(seed);
+    std::uniform_int_distribution<int> whole(-largest, largest);
+    Image image(size);
+    for (double& value : image.values) value = whole(random);
+    return image;
+  }
+
+  Image values_;
+  Tensor tensor_;
+};
+
+void run(const std::string& line) {
+  Words words(line);
+  const DType dtype = words.named("dtype", kDTypes, DType::kBFloat16);
+  const auto [n, c] = words.pair("batch", 1);
+  const auto [rows, columns] = words.pair("size", 64);
+  const int depth = words.number("depth", 64);
+  const Operand a("a", place_matrices({n, c, rows, depth}, dtype, words.text("a", "")),
+                  words.number("a_max", 3));
+  const Operand b("b", place_matrices({n, c, depth, columns}, dtype, words.text("b", "")),
+                  words.number("b_max", 3));
+  const bool allow_tf32 = words.named("tf32", kSwitches, false);
+  const std::string family = words.text("family", "tiles");
+  const GpuInfo gpu = gpu_with(words.number("sms", 0));
+  words.require_all_taken();
+
+  const Dims4 size{n, c, rows, columns};
+  const Tensor output("output", place_matrices(size, dtype, ""));
+  const matmul::Product product =
+      matmul::folded({a.broadcast_to(size), b.broadcast_to(size), output.view()});
+  const matmul::Choice choice = matmul::choose(product, gpu);
+  if (choice.text != family) throw std::runtime_error(std::string("chose: ") + choice.text);
+  GuardedWorkspace workspace;
+  matmul::tuned(product, choice.family, allow_tf32, {nullptr, gpu, &workspace});
+  check(cudaDeviceSynchronize());
+  workspace.require_intact_guards();
+
+  const Image results = output.read();
+  for_each_index(size, [&](const Dims4& at) {
+    double sum = 0;
+    for (int k = 0; k < depth; ++k)
+      sum += a.at({at.n, at.c, at.h, k}) * b.at({at.n, at.c, k, at.w});
+    if (results[at] == rounded(sum, dtype)) return;
+    std::ostringstream message;
+    message << "matrix (" << at.n << ", " << at.c << "), row " << at.h << ", column " << at.w
+            << ": expected " << sum << ", got " << results[at];
+    throw std::runtime_error(message.str());
+  });
+}
+
+bool passes(const std::string& line) {
+  try {
+    run(line);
+    std::cout << "ok    " << line << '\n';
+    return true;
+  } catch (const std::exception& error) {
+    std::cout << "FAIL  " << line << "\n  " << error.what() << '\n';
+    return false;
+  }
+}
+
+}  // namespace
+}  // namespace tno::testing
+
+int main(int argc, char** argv) {
+  try {
+    const auto lines = tno::testing::case_lines({argv + 1, argv + argc});
+    return std::ranges::count_if(lines, tno::testing::passes) == std::ssize(lines) ? 0 : 1;
+  } catch (const std::exception& error) {
+    std::cerr << "matmul_cases: " << error.what() << '\n';
+    return 2;
+  }
+}
