@@ -130,7 +130,8 @@ __device__ __forceinline__ void run_block(const Params& p, const Multiply& multi
   }
   __syncthreads();
   await_previous_kernel();
-  release_next_kernel();
+  // Let in early, the blocks that add the parts would all crowd onto the few idle multiprocessors.
+  if (p.tiling.parts == 1) release_next_kernel();
 
   if (warp < kMultiplyingWarps) {
     raise_register_limit<232>();
