@@ -19,7 +19,7 @@ constexpr int kWidest = kVectorBytes / sizeof(Compute<T>);
 template <class T>
 constexpr int kElementsPerThread = 2 * kWidest<T>;
 template <class T>
-constexpr int kChunk = kThreads* kElementsPerThread<T>;
+constexpr int kChunk = kThreads * kElementsPerThread<T>;
 
 template <int kCapacity>
 struct Table {

@@ -28,7 +28,7 @@ using ExpandHalo = Halo<T, kTileRows, 49, M == Mode::kBoxed>;
 
 // TF32 has the registers for a loop over slices only where a pool leaves fewer outputs.
 template <class T, Mode M>
-constexpr int kSliceLimit = kIsTf32<T>&& M != Mode::kPooled ? 1 : kMostSlices;
+constexpr int kSliceLimit = kIsTf32<T> && M != Mode::kPooled ? 1 : kMostSlices;
 
 struct Job {
   Pass pass;

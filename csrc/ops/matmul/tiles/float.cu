@@ -1,11 +1,11 @@
-// float32 products, in TF32 or at full accuracy (split.cuh).
+// float32 products, in TF32 or at full accuracy (mma/split.cuh).
 //
 // Bottleneck: the passes through memory that would prepare the operands, since wgmma neither
 // transposes nor splits 32-bit values. Here one operand goes from shared memory
 // through registers, which does both for free. The two warpgroups take turns: one prepares its next
 // slice while the tensor cores multiply the other's.
+#include "mma/split.cuh"
 #include "ops/matmul/tiles/epilogue.cuh"
-#include "ops/matmul/tiles/split.cuh"
 
 namespace tno::matmul::tiles {
 namespace {
@@ -79,10 +79,10 @@ __device__ __forceinline__ void add_split(float (&sums)[Width / 2], float (&part
                                           const unsigned char* column_highs, int group) {
   const unsigned char* const column_corrections = column_highs + Width * kSliceBytes;
   uint32_t highs[kValues], corrections[kValues];
-  take_high_parts<M>(values, highs);
+  take_high_parts<corrections_of(M)>(values, highs);
 #pragma unroll
   for (int i = 0; i < kValues; ++i) {
-    corrections[i] = correction_of<M, Side::kRows>(values[i], highs[i]);
+    corrections[i] = correction_of<corrections_of(M), Side::kRows>(values[i], highs[i]);
   }
   pin_registers(highs);
   pin_registers(corrections);

@@ -4,8 +4,8 @@
 // memory, and writes it 16 bytes at a time.
 #include "core/launch.cuh"
 #include "core/pack.cuh"
+#include "mma/split.cuh"
 #include "ops/matmul/tiles/kernels.h"
-#include "ops/matmul/tiles/split.cuh"
 
 namespace tno::matmul::tiles {
 namespace {
@@ -58,12 +58,14 @@ __global__ void __launch_bounds__(kThreads)
     for (int i = 0; i < kPack; ++i) values[i] = patch[row][first + i];
     if constexpr (is_split(M)) {
       uint32_t highs[kPack];
-      take_high_parts<M>(values, highs);
+      take_high_parts<corrections_of(M)>(values, highs);
       uint32_t* const target = &to.at<uint32_t>(n, c, first_line + row, 2 * first_k + first);
       Pack<uint32_t, kPack> words;
       words.fill([&](int i) { return highs[i]; });
       words.store(target);
-      words.fill([&](int i) { return correction_of<M, Side::kColumns>(values[i], highs[i]); });
+      words.fill([&](int i) {
+        return correction_of<corrections_of(M), Side::kColumns>(values[i], highs[i]);
+      });
       words.store(target + kDepth);
     } else {
       Pack<T, kPack> pack;

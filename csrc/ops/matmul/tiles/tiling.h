@@ -5,14 +5,19 @@
 
 #include "core/context.h"
 #include "core/portable.h"
+#include "mma/corrections.h"
 
 namespace tno::matmul::tiles {
 
-// How the tensor cores multiply. The last two give float32 accuracy: see split.cuh.
+// How the tensor cores multiply. The last two give float32 accuracy: see mma/split.cuh.
 enum class Mode : uint8_t { kHalf, kTf32, kBf16Corrections, kTf32Corrections };
 
 TNO_HOST_DEVICE constexpr bool is_split(Mode mode) {
   return mode == Mode::kBf16Corrections || mode == Mode::kTf32Corrections;
+}
+
+TNO_HOST_DEVICE constexpr Corrections corrections_of(Mode mode) {
+  return mode == Mode::kBf16Corrections ? Corrections::kBf16 : Corrections::kTf32;
 }
 
 constexpr int kTileRows = 128;

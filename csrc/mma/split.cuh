@@ -10,12 +10,15 @@
 #include <cmath>
 
 #include "core/element.cuh"
-#include "ops/matmul/tiles/tiling.h"
+#include "mma/corrections.h"
 #include "ptx/mma_sync.cuh"
 
-namespace tno::matmul::tiles {
+namespace tno {
 
-template <Mode M, int Count>
+// Brings the two halves of a pair closer in size, so that a tiny low part does not underflow.
+constexpr float kPairBalance = 64;
+
+template <Corrections C, int Count>
 __device__ __forceinline__ void take_high_parts(float (&values)[Count], uint32_t (&highs)[Count]) {
   constexpr float kLargestTf32 = 0x1.ffcp127F;
   float largest = 0;
@@ -34,7 +37,7 @@ __device__ __forceinline__ void take_high_parts(float (&values)[Count], uint32_t
     if (size > kLargestTf32) highs[i] = __float_as_uint(copysignf(high, values[i]));
     // Above this, a low part would round up and make the whole overflow.
     constexpr float kLargestPair = 0x1.ffffcp127F;
-    if (M == Mode::kBf16Corrections && size > kLargestPair && size != INFINITY) {
+    if (C == Corrections::kBf16 && size > kLargestPair && size != INFINITY) {
       values[i] = copysignf(kLargestPair, values[i]);
     }
   }
@@ -43,17 +46,21 @@ __device__ __forceinline__ void take_high_parts(float (&values)[Count], uint32_t
 enum class Side : uint8_t { kRows, kColumns };
 
 // The low part in TF32, or a pair of bfloat16 whose order depends on the side.
-template <Mode M, Side S>
+template <Corrections C, Side S>
 __device__ __forceinline__ uint32_t correction_of(float value, uint32_t high_bits) {
   const float high = __uint_as_float(high_bits), low = value - high;
-  if constexpr (M == Mode::kTf32Corrections) {
+  if constexpr (C == Corrections::kTf32) {
     return __float_as_uint(low);
   } else {
-    // Brings the two closer in size, so that the low part of a tiny value does not underflow.
-    constexpr float kBalance = 64;
-    return S == Side::kRows ? pack_pair<__nv_bfloat16>(low * kBalance, high / kBalance)
-                            : pack_pair<__nv_bfloat16>(high / kBalance, low * kBalance);
+    return S == Side::kRows ? pack_pair<__nv_bfloat16>(low * kPairBalance, high / kPairBalance)
+                            : pack_pair<__nv_bfloat16>(high / kPairBalance, low * kPairBalance);
   }
 }
 
-}  // namespace tno::matmul::tiles
+// Reads the low part back from a pair of bfloat16.
+template <Side S>
+__device__ __forceinline__ float low_part_of(uint32_t pair) {
+  return __uint_as_float(S == Side::kRows ? pair << 16 : pair & 0xFFFF0000) / kPairBalance;
+}
+
+}  // namespace tno
