@@ -10,6 +10,7 @@
 
 #include "core/for_each.cuh"
 #include "core/map.h"
+#include "core/walk.h"
 
 namespace tno {
 
@@ -26,111 +27,184 @@ constexpr int kThreads = 256;
 constexpr int kVectorsPerThread = 2;
 constexpr int kVectorsPerBlock = kThreads * kVectorsPerThread;
 
-// Each row of the map is cut into vectors, the first of which starts `lead` elements early.
-struct Tiling {
-  int lead;
-  int64_t vectors_per_row;
-  int64_t vectors;
-};
-
 template <class T>
-__device__ __forceinline__ bool is_one_access(const T* first, int64_t step) {
-  return step == 1 && reinterpret_cast<uintptr_t>(first) % kVectorBytes == 0;
+TNO_HOST_DEVICE int misalignment(const T* element) {
+  return reinterpret_cast<uintptr_t>(element) % kVectorBytes / sizeof(T);
 }
 
 // Going through uint4 keeps a vector of 16-bit values one access and four registers.
-template <class T>
-__device__ __forceinline__ uint4 load(const T* first, int64_t step) {
-  if (is_one_access(first, step)) return *reinterpret_cast<const uint4*>(first);
+template <class T, class ValueOf>
+__device__ __forceinline__ uint4 pack(const ValueOf& value_of) {
   Vector<T> vector;
 #pragma unroll
-  for (int i = 0; i < Vector<T>::kSize; ++i) vector.values[i] = first[i * step];
+  for (int i = 0; i < Vector<T>::kSize; ++i) vector.values[i] = value_of(i);
   uint4 bits;
   memcpy(&bits, &vector, sizeof bits);
   return bits;
 }
 
-template <class T, int kInputs, class Function>
-__device__ __forceinline__ void evaluate_and_store(const Function& function,
-                                                   const uint4 (&loaded)[kInputs], T* first,
-                                                   int64_t step) {
-  Vector<T> inputs[kInputs], result;
-  memcpy(inputs, loaded, sizeof inputs);
+template <class T>
+__device__ __forceinline__ T lane_of(const uint4& bits, int lane) {
+  Vector<T> vector;
+  memcpy(&vector, &bits, sizeof bits);
+  return vector.values[lane];
+}
+
+template <class T, class Step>
+__device__ __forceinline__ uint4 load(const T* first, Step step) {
+  if (step == 1 && misalignment(first) == 0) return *reinterpret_cast<const uint4*>(first);
+  if (step == 0) return pack<T>([value = *first](int) { return value; });
+  return pack<T>([&](int i) { return first[i * step]; });
+}
+
+// Lanes [begin, end), of which the first goes to `to`.
+template <class T, class Step>
+__device__ __forceinline__ void store(const uint4& bits, T* to, Step step, int begin = 0,
+                                      int end = Vector<T>::kSize) {
+  if (end - begin == Vector<T>::kSize && step == 1 && misalignment(to) == 0) {
+    *reinterpret_cast<uint4*>(to) = bits;
+    return;
+  }
 #pragma unroll
   for (int i = 0; i < Vector<T>::kSize; ++i) {
-    T values[kInputs];
-#pragma unroll
-    for (int k = 0; k < kInputs; ++k) values[k] = inputs[k].values[i];
-    result.values[i] = evaluate(function, values);
-  }
-  if (is_one_access(first, step)) {
-    uint4 bits;
-    memcpy(&bits, &result, sizeof bits);
-    *reinterpret_cast<uint4*>(first) = bits;
-  } else {
-#pragma unroll
-    for (int i = 0; i < Vector<T>::kSize; ++i) first[i * step] = result.values[i];
+    if (i >= begin && i < end) to[(i - begin) * step] = lane_of<T>(bits, i);
   }
 }
 
-// A block's share of a map of rank 1, away from both ends: no division and no bounds.
-template <class T, int kInputs, class Function>
-__device__ __forceinline__ void map_interior(const Map& map, const Function& function,
-                                             int64_t block_column) {
-  const auto element = [&](int k, int v) {
-    const int64_t column = block_column + (v * kThreads + threadIdx.x) * Vector<T>::kSize;
-    return static_cast<T*>(map.data[k]) + column * map.stride[0][k];
-  };
-  uint4 loaded[kVectorsPerThread][kInputs];
-#pragma unroll
-  for (int v = 0; v < kVectorsPerThread; ++v) {
-#pragma unroll
-    for (int k = 1; k <= kInputs; ++k) loaded[v][k - 1] = load(element(k, v), map.stride[0][k]);
-  }
-#pragma unroll
-  for (int v = 0; v < kVectorsPerThread; ++v) {
-    evaluate_and_store(function, loaded[v], element(0, v), map.stride[0][0]);
-  }
-}
+// The map is cut into lines: one if the output is dense, and else one for each row. Lines are cut
+// into vectors at the output's 16-byte boundaries, so a vector may hang over an end of its line,
+// and in a dense output it may run from one row into the next.
+struct Tiling {
+  Walk<uint32_t> walk;
+  void* data[Map::kMaxOperands] = {};
+  bool is_linear[Map::kMaxOperands] = {};
+  int row_length, line_length;
+  Divisor vectors_per_line;
+  uint32_t vectors;
 
-// Any one vector, which may hang over either end of its row.
-template <class T, int kInputs, class Function>
-__device__ __forceinline__ void map_vector(const Map& map, const Tiling& tiling,
-                                           const Function& function, int64_t vector) {
+  template <class T>
+  Tiling(const Map& map, T /*tag*/) : walk(map), row_length(static_cast<int>(map.size[0])) {
+    constexpr int kSize = Vector<T>::kSize;
+    for (int k = 0; k < Map::kMaxOperands; ++k) {
+      data[k] = map.data[k];
+      is_linear[k] = tno::is_linear(map, k);
+    }
+    line_length = is_linear[0] ? static_cast<int>(map.count) : row_length;
+    int most_lead = misalignment(static_cast<T*>(data[0]));
+    for (int dim = 1; dim < map.rank && !is_linear[0]; ++dim) {
+      if (map.stride[dim][0] % kSize != 0) most_lead = kSize - 1;
+    }
+    const int per_line = ceil_div(line_length + most_lead, kSize);
+    vectors_per_line = Divisor(per_line);
+    vectors = static_cast<uint32_t>(map.count / line_length * per_line);
+  }
+
+  template <class T>
+  __device__ T* operand(int k) const {
+    return static_cast<T*>(data[k]);
+  }
+};
+
+// One vector. Its lanes [begin, end) are elements of the map.
+template <int kInputs>
+struct Place {
+  int begin, end;
+  int index;                 // Of lane 0, in the map.
+  uint32_t at[kInputs + 1];  // Of lane `begin`, in each operand.
+  bool in_one_row;
+};
+
+template <class T, int kInputs>
+__device__ __forceinline__ Place<kInputs> place_of(const Tiling& tiling, uint32_t vector) {
   constexpr int kSize = Vector<T>::kSize;
-  const int64_t column = vector % tiling.vectors_per_row * kSize - tiling.lead;
-  const auto at = locate<T, kInputs>(map, vector / tiling.vectors_per_row, column);
-  const int64_t* step = map.stride[0];
-  if (column >= 0 && column + kSize <= map.size[0]) {
-    uint4 loaded[kInputs];
+  Place<kInputs> place{};
+  if (vector >= tiling.vectors) return place;
+  uint32_t line = vector;
+  int column = static_cast<int>(tiling.vectors_per_line.split(line)) * kSize;
+  const bool one_line = tiling.is_linear[0];
+  if (one_line) column -= misalignment(tiling.operand<T>(0));
+  const uint32_t start = line * tiling.line_length;
+  const int in_row = tiling.walk.find(one_line ? max(column, 0) : start, place.at);
+  if (!one_line) {
+    column -= misalignment(tiling.operand<T>(0) + place.at[0]);
 #pragma unroll
-    for (int k = 1; k <= kInputs; ++k) loaded[k - 1] = load(at.operand[k], step[k]);
-    return evaluate_and_store(function, loaded, at.operand[0], step[0]);
+    for (int k = 0; k <= kInputs; ++k) place.at[k] += max(column, 0) * tiling.walk.stride[0][k];
   }
+  place.begin = max(-column, 0);
+  place.end = min(tiling.line_length - column, kSize);
+  place.index = static_cast<int>(start) + column;
+  place.in_one_row = in_row + kSize <= tiling.row_length;
+  return place;
+}
+
+template <class T, int kInputs>
+__device__ __forceinline__ uint4 load_input(const Tiling& tiling, const Place<kInputs>& place,
+                                            int k) {
+  constexpr int kSize = Vector<T>::kSize;
+  const Walk<uint32_t>& walk = tiling.walk;
+  if (place.end <= place.begin) return {};
+  if (place.end - place.begin == kSize && (place.in_one_row || tiling.is_linear[k])) {
+    return load(tiling.operand<T>(k) + place.at[k], walk.stride[0][k]);
+  }
+  // Each lane is found by itself. Those that hang over repeat the nearest element.
+  uint32_t rest[kSize], at[kSize] = {};
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) rest[i] = place.index + min(max(i, place.begin), place.end - 1);
 #pragma unroll 1
-  for (int i = column < 0 ? tiling.lead : 0; i < kSize && column + i < map.size[0]; ++i) {
-    T values[kInputs];
+  for (int dim = 0; dim < walk.rank; ++dim) {
 #pragma unroll
-    for (int k = 1; k <= kInputs; ++k) values[k - 1] = at.operand[k][i * step[k]];
-    at.operand[0][i * step[0]] = evaluate(function, values);
+    for (int i = 0; i < kSize; ++i) at[i] += walk.size[dim].split(rest[i]) * walk.stride[dim][k];
   }
+  return pack<T>([&](int i) { return tiling.operand<T>(k)[at[i]]; });
 }
 
 template <class T, int kInputs, class Function>
 __global__ void __launch_bounds__(kThreads)
-    map_kernel(const __grid_constant__ Map map, const Tiling tiling, const Function function) {
+    map_kernel(const __grid_constant__ Tiling tiling, const Function function) {
   constexpr int kSize = Vector<T>::kSize;
+  const uint32_t* step = tiling.walk.stride[0];
+  const uint32_t first = blockIdx.x * kVectorsPerBlock;
+  const int column = static_cast<int>(first * kSize) - misalignment(tiling.operand<T>(0));
+  Place<kInputs> places[kVectorsPerThread];
+  uint4 loaded[kVectorsPerThread][kInputs];
   await_previous_kernel();
   release_next_kernel();
-  const int64_t first = int64_t{blockIdx.x} * kVectorsPerBlock;
-  const int64_t column = first * kSize - tiling.lead;
-  if (map.rank == 1 && column >= 0 && column + kVectorsPerBlock * kSize <= map.count) {
-    return map_interior<T, kInputs>(map, function, column);
+
+  if (tiling.walk.rank == 1 && column >= 0 &&
+      column + kVectorsPerBlock * kSize <= tiling.row_length) {
+    // The usual case: dense operands, away from both ends, need no division and no bounds.
+#pragma unroll
+    for (int v = 0; v < kVectorsPerThread; ++v) {
+      const uint32_t index = column + (v * kThreads + threadIdx.x) * kSize;
+      places[v] = {0, kSize, 0, {index * step[0]}, true};
+#pragma unroll
+      for (int k = 1; k <= kInputs; ++k) {
+        loaded[v][k - 1] = load(tiling.operand<T>(k) + index * step[k], step[k]);
+      }
+    }
+  } else {
+#pragma unroll
+    for (int v = 0; v < kVectorsPerThread; ++v) {
+      places[v] = place_of<T, kInputs>(tiling, first + v * kThreads + threadIdx.x);
+    }
+#pragma unroll
+    for (int k = 1; k <= kInputs; ++k) {
+#pragma unroll
+      for (int v = 0; v < kVectorsPerThread; ++v) {
+        loaded[v][k - 1] = load_input<T>(tiling, places[v], k);
+      }
+    }
   }
-#pragma unroll 1
+
+#pragma unroll
   for (int v = 0; v < kVectorsPerThread; ++v) {
-    const int64_t vector = first + v * kThreads + threadIdx.x;
-    if (vector < tiling.vectors) map_vector<T, kInputs>(map, tiling, function, vector);
+    const uint4 result = pack<T>([&](int i) {
+      T values[kInputs];
+#pragma unroll
+      for (int k = 0; k < kInputs; ++k) values[k] = lane_of<T>(loaded[v][k], i);
+      return evaluate(function, values);
+    });
+    store(result, tiling.operand<T>(0) + places[v].at[0], step[0], places[v].begin, places[v].end);
   }
 }
 
@@ -139,17 +213,13 @@ __global__ void __launch_bounds__(kThreads)
 template <int kInputs, class Function>
 void tuned_map(const Map& map, const Function& function, const Context& context) {
   if (map.count == 0) return;
-  with_cuda_dtype(map.dtype, [&](auto tag) {
-    using T = decltype(tag);
-    streaming::Tiling tiling{};
-    tiling.lead = reinterpret_cast<uintptr_t>(map.data[0]) % kVectorBytes / sizeof(T);
-    tiling.vectors_per_row = ceil_div(map.size[0] + tiling.lead, Vector<T>::kSize);
-    tiling.vectors = map.count / map.size[0] * tiling.vectors_per_row;
-    // One grid covers 2^40 vectors, more than any GPU holds.
-    const auto blocks =
-        static_cast<unsigned>(ceil_div(tiling.vectors, streaming::kVectorsPerBlock));
-    launch<streaming::map_kernel<T, kInputs, Function>>(context, {blocks, streaming::kThreads}, map,
-                                                        tiling, function);
+  for_short_pieces(map, [&](const Map& piece) {
+    with_cuda_dtype(piece.dtype, [&]<class T>(T tag) {
+      const streaming::Tiling tiling(piece, tag);
+      const unsigned blocks = ceil_div(tiling.vectors, streaming::kVectorsPerBlock);
+      launch<streaming::map_kernel<T, kInputs, Function>>(context, {blocks, streaming::kThreads},
+                                                          tiling, function);
+    });
   });
 }
 

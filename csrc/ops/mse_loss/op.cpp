@@ -1,9 +1,8 @@
 // mse_loss. The public op settles shapes and dtypes; the two behind it take operands of one shape.
-#include <ATen/ExpandUtils.h>
-
 #include <algorithm>
 #include <vector>
 
+#include "binding/broadcast.h"
 #include "binding/map.h"
 #include "binding/op.h"
 #include "ops/mse_loss/formula.h"
@@ -236,11 +235,7 @@ struct LossBackward : torch::autograd::Function<LossBackward> {
 void broadcast(Tensor& input, Tensor& target) {
   const c10::SymIntArrayRef a = input.sym_sizes(), b = target.sym_sizes();
   if (a == b) return;
-  for (auto i = a.rbegin(), j = b.rbegin(); i != a.rend() && j != b.rend(); ++i, ++j) {
-    TNO_EXPECT(*i == *j || *i == 1 || *j == 1, kOp, "target to broadcast with input's shape ", a,
-               ", got ", b);
-  }
-  const c10::SymDimVector sizes = at::infer_size_symdimvector(a, b);
+  const c10::SymDimVector sizes = broadcast_shape(kOp, "input", a, "target", b);
   input = input.expand_symint(sizes);
   target = target.expand_symint(sizes);
 }

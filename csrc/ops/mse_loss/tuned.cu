@@ -5,9 +5,9 @@
 
 #include "core/copy.h"
 #include "core/counters.cuh"
-#include "core/divisor.h"
 #include "core/map.cuh"
 #include "core/pack.cuh"
+#include "core/walk.h"
 #include "ops/mse_loss/formula.h"
 
 namespace tno::mse {
@@ -40,21 +40,12 @@ struct FlatWalk {
 
 // For broadcasts and differing layouts. An NCHW target beside a channels-last input of a few
 // channels is then a few interleaved streams, which L1 joins into whole lines.
-struct StridedWalk {
+struct StridedWalk : Walk<uint32_t> {
   static constexpr int kLanes = 1;
   using Offset = uint32_t;
   int64_t items;
-  int rank;
-  Divisor size[Map::kMaxRank];
-  uint32_t stride[Map::kMaxRank][kOperands] = {};
 
-  explicit StridedWalk(const Map& map) : items(map.count), rank(map.rank) {
-    for (int dim = 0; dim < rank; ++dim) {
-      size[dim] = Divisor(static_cast<uint32_t>(map.size[dim]));
-      for (int k = 0; k < kOperands; ++k)
-        stride[dim][k] = static_cast<uint32_t>(map.stride[dim][k]);
-    }
-  }
+  explicit StridedWalk(const Map& map) : Walk(map), items(map.count) {}
 
   __device__ void find(int64_t first, Offset (&at)[kItems][kOperands]) const {
     uint32_t rest[kItems];

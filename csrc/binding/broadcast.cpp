@@ -1,0 +1,66 @@
+#include "binding/broadcast.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty_permuted.h>
+
+#include <numeric>
+
+#include "binding/call.h"
+#include "binding/tensor.h"
+
+namespace tno {
+namespace {
+
+// 0 along a dimension of the result that the operand repeats in.
+c10::SymInt stride_along(const at::Tensor& operand, c10::SymIntArrayRef sizes, int64_t dim) {
+  const int64_t own = dim + operand.dim() - std::ssize(sizes);
+  return own < 0 || operand.sym_size(own) != sizes[dim] ? 0 : operand.sym_stride(own);
+}
+
+bool orders_every_dimension(const at::Tensor& operand, c10::SymIntArrayRef sizes) {
+  return operand.sym_sizes() == sizes &&
+         std::ranges::all_of(operand.sym_strides(), [](const auto& stride) { return stride != 0; });
+}
+
+}  // namespace
+
+c10::SymDimVector broadcast_shape(const char* op, const char* a_name, c10::SymIntArrayRef a,
+                                  const char* b_name, c10::SymIntArrayRef b) {
+  for (auto i = a.rbegin(), j = b.rbegin(); i != a.rend() && j != b.rend(); ++i, ++j) {
+    TNO_EXPECT(*i == *j || *i == 1 || *j == 1, op, b_name, " to broadcast with ", a_name,
+               "'s shape ", a, ", got ", b);
+  }
+  return at::infer_size_symdimvector(a, b);
+}
+
+at::Tensor allocate_broadcast(const at::Tensor& a, const at::Tensor& b, c10::SymIntArrayRef sizes) {
+  if (orders_every_dimension(a, sizes)) return allocate_like(a);
+
+  // Positive if dimension i lies outside j, negative if inside, and 0 if no operand says.
+  const auto compare = [&](int64_t i, int64_t j) {
+    for (const at::Tensor* operand : {&a, &b}) {
+      const c10::SymInt of_i = stride_along(*operand, sizes, i),
+                        of_j = stride_along(*operand, sizes, j);
+      if (of_i == 0 || of_j == 0) continue;
+      if (of_i != of_j) return of_i > of_j ? 1 : -1;
+      if (sizes[i] > sizes[j]) return 1;
+    }
+    return 0;
+  };
+  // The order is only partial, so the result depends on the sort. torch's is by insertion.
+  c10::DimVector inner_first(sizes.size());
+  std::iota(inner_first.rbegin(), inner_first.rend(), 0);
+  for (int64_t next = 1; next < std::ssize(sizes); ++next) {
+    for (int64_t moving = next, place = next - 1; place >= 0; --place) {
+      const int order = compare(inner_first[place], inner_first[moving]);
+      if (order < 0) break;
+      if (order > 0) std::swap(inner_first[place], inner_first[std::exchange(moving, place)]);
+    }
+  }
+  const c10::DimVector outer_first(inner_first.rbegin(), inner_first.rend());
+  at::Tensor result = at::empty_permuted_symint(sizes, outer_first, a.options());
+  if (!result.is_meta()) poison(result.device(), result.mutable_data_ptr(), result.nbytes());
+  return result;
+}
+
+}  // namespace tno
