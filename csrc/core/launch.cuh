@@ -28,6 +28,7 @@ struct LaunchShape {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;
+  unsigned cluster_blocks = 1;  // Along x. More than one needs a Hopper GPU.
 };
 
 // Lets Kernel use all of the GPU's shared memory, and returns the architecture that its code was
@@ -54,16 +55,18 @@ template <auto Kernel, class... Args>
 void launch(const Context& context, const LaunchShape& shape, const Args&... args) {
   constexpr int kHopper = 90;
   const bool can_overlap = prepare_kernel<Kernel>(context.gpu) >= kHopper;
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {shape.cluster_blocks, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = shape.blocks;
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream;
-  config.attrs = &overlap;
-  config.numAttrs = can_overlap ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = shape.cluster_blocks > 1 ? 2 : int{can_overlap};
   check_cuda(cudaLaunchKernelEx(&config, Kernel, args...), "launching a kernel");
 }
 
