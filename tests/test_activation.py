@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torch_naive_ops import _extension  # noqa: F401  (loading it registers the ops)
+import torch_naive_ops as tno
 
 ops = torch.ops.naive_ops
 
@@ -88,3 +88,42 @@ def test_in_place_compiles(device):
         output_and_gradient(compiled, input, upstream),
         output_and_gradient(lambda x: torch.relu(x * 2), input, upstream),
     )
+
+
+ELEMENTWISE_IDS = {1: "identity", 2: "tanh", 3: "sigmoid", 4: "relu", 6: "leaky_relu"}
+
+
+@each_backend
+@pytest.mark.parametrize("slope", [0.25, 0, -2])
+@pytest.mark.parametrize(("id", "name"), ELEMENTWISE_IDS.items())
+def test_a_negative_id_gives_the_derivative_that_torch_has(device, backend, id, name, slope):
+    input = torch.tensor([torch.nan, -torch.inf, -1.5, 0, 0.5, torch.inf], device=device)
+    theirs = {"identity": torch.clone, "leaky_relu": lambda x: F.leaky_relu(x, slope)}
+    value, derivative = output_and_gradient(
+        theirs.get(name) or getattr(torch, name), input, torch.ones_like(input)
+    )
+
+    def ours(kind, **options):
+        return tno.activation(input, kind, negative_slope=slope, backend=backend, **options)
+
+    for result in (ours(id), ours(name)):
+        torch.testing.assert_close(result, value, equal_nan=True)
+        assert result.data_ptr() != input.data_ptr()
+    for result in (ours(-id), ours(name, derivative=True), ours(-id, derivative=True)):
+        torch.testing.assert_close(result, derivative, equal_nan=True)
+
+
+@pytest.mark.parametrize("id", [-1, -4, -6])
+def test_a_piecewise_constant_derivative_has_a_zero_gradient(device, id):
+    input = torch.randn(9, device=device)
+    _, grad = output_and_gradient(lambda x: tno.activation(x, id), input, torch.ones_like(input))
+    assert torch.equal(grad, torch.zeros_like(input))
+
+
+@each_backend
+@pytest.mark.parametrize("id", [5, *ELEMENTWISE_IDS, *(-id for id in ELEMENTWISE_IDS)])
+def test_cpu_and_gpu_agree_within_a_millionth(cuda, backend, id):
+    for low, high in ((0, 1), (-8, 8)):
+        input = torch.linspace(low, high, 100_000).view(-1, 10)
+        on_gpu = tno.activation(input.to(cuda), id, backend=backend)
+        torch.testing.assert_close(on_gpu.cpu(), tno.activation(input, id), rtol=0, atol=1e-6)

@@ -16,7 +16,7 @@ each_op_of_several_tensors = pytest.mark.parametrize(
 
 def assert_refused(op, tensors, options, cause):
     before = [tensor.clone() for tensor in tensors.values()]
-    with pytest.raises((RuntimeError, ValueError), match=cause) as raised:
+    with pytest.raises((RuntimeError, ValueError, IndexError), match=cause) as raised:
         op.function(*tensors.values(), **options)
     assert re.search(op.name, str(raised.value), re.IGNORECASE)
     assert all(map(torch.equal, before, tensors.values()))

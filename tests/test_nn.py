@@ -21,6 +21,7 @@ LAYERS = [
     ("LeakyReLU", (0.2,), {}),
     ("Tanh", (), {}),
     ("Sigmoid", (), {}),
+    ("Softmax", (1,), {}),
 ]
 each_layer = pytest.mark.parametrize(("name", "args", "options"), LAYERS)
 

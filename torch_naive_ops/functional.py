@@ -156,6 +156,74 @@ def heat_steps(grid: Tensor, steps: int, *, backend: str = "auto") -> Tensor:
     return output
 
 
+def transpose(a: Tensor, *, backend: str = "auto") -> Tensor:
+    """The last two dimensions swapped, as a new contiguous tensor."""
+    output: Tensor = _ops.transpose.default(a, backend=backend)
+    return output
+
+
+def insert(a: Tensor, b: Tensor, row: int, col: int, *, backend: str = "auto") -> Tensor:
+    """A copy of `a` with `b` written at (`row`, `col`) of the last two dimensions.
+
+    What overhangs the right or bottom edge is dropped. As in an assignment to a slice, `b` takes
+    the dtype of `a`, and its leading dimensions broadcast.
+    """
+    output: Tensor = _ops.insert.default(a, b, row, col, backend=backend)
+    return output
+
+
+def add(a: Tensor, b: Tensor | float, *, backend: str = "auto") -> Tensor:
+    """a + b, with torch's broadcasting and type promotion. `b` may be a number."""
+    op = _ops.add.default if isinstance(b, Tensor) else _ops.add.number
+    output: Tensor = op(a, b, backend=backend)
+    return output
+
+
+def mul(a: Tensor, b: Tensor | float, *, backend: str = "auto") -> Tensor:
+    """a * b, with torch's broadcasting and type promotion. `b` may be a number."""
+    op = _ops.mul.default if isinstance(b, Tensor) else _ops.mul.number
+    output: Tensor = op(a, b, backend=backend)
+    return output
+
+
+def reciprocal(a: Tensor, *, backend: str = "auto") -> Tensor:
+    """1 / a, elementwise."""
+    output: Tensor = _ops.reciprocal.default(a, backend=backend)
+    return output
+
+
+def abs(a: Tensor, *, backend: str = "auto") -> Tensor:
+    """The absolute value, elementwise. Its gradient at 0 is 0."""
+    output: Tensor = _ops.abs.default(a, backend=backend)
+    return output
+
+
+def softmax(input: Tensor, dim: int, *, backend: str = "auto") -> Tensor:
+    """exp(input), scaled to sum to 1 along `dim`. The result is contiguous."""
+    output: Tensor = _ops.softmax.default(input, dim, backend=backend)
+    return output
+
+
+def activation(
+    input: Tensor,
+    kind: str | int,
+    *,
+    derivative: bool = False,
+    negative_slope: float = 0.01,
+    backend: str = "auto",
+) -> Tensor:
+    """An activation by name or id, or with `derivative` or a negative id, its derivative.
+
+    The kinds are 1 "identity", 2 "tanh", 3 "sigmoid", 4 "relu", 5 "softmax" and 6 "leaky_relu".
+    Softmax runs along the last dimension, and has no elementwise derivative.
+    """
+    op = _ops.activation.default if isinstance(kind, str) else _ops.activation.id
+    output: Tensor = op(
+        input, kind, derivative=derivative, negative_slope=negative_slope, backend=backend
+    )
+    return output
+
+
 def relu(input: Tensor, *, backend: str = "auto") -> Tensor:
     """max(input, 0), elementwise. NaN stays NaN."""
     output: Tensor = _ops.relu.default(input, backend=backend)

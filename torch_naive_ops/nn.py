@@ -12,7 +12,17 @@ from torch import Tensor
 from . import functional
 from ._arguments import check_backend, check_pool_stride, pair, whole_factors
 
-__all__ = ["Conv2d", "LeakyReLU", "MSELoss", "MaxPool2d", "ReLU", "Sigmoid", "Tanh", "Upsample"]
+__all__ = [
+    "Conv2d",
+    "LeakyReLU",
+    "MSELoss",
+    "MaxPool2d",
+    "ReLU",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+    "Upsample",
+]
 
 _Size2 = int | tuple[int, int]
 
@@ -197,3 +207,17 @@ class Sigmoid(_OnBackend, torch.nn.Sigmoid):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.sigmoid(input, backend=self.backend)
+
+
+class Softmax(_OnBackend, torch.nn.Softmax):
+    """`torch.nn.Softmax`."""
+
+    def __init__(self, dim: int | None = None, *, backend: str = "auto") -> None:
+        super().__init__(dim)
+        self._use(backend)
+
+    def forward(self, input: Tensor) -> Tensor:
+        dim = self.dim
+        if dim is None:  # torch's deprecated guess, with its warning.
+            dim = torch.nn.functional._get_softmax_dim("softmax", input.dim(), 5)  # type: ignore[attr-defined]
+        return functional.softmax(input, dim, backend=self.backend)

@@ -65,6 +65,8 @@ def make_tensors(
     tensors = {}
     for index, (name, shape) in enumerate(sample.shapes.items(), start=1):
         values = _draw(shape, precision.dtype, device, seed * _SEEDS_PER_TRIAL + index, whole)
+        if sample.margin:
+            values += sample.margin * values.sign()
         if name == "weight" and not whole:
             values /= math.sqrt(math.prod(shape[1:]))
         if sample.values == "uneven":

@@ -3,13 +3,22 @@
 To add an op, write an `Op` in its family's file and list it in that file's `OPS`.
 """
 
-from . import activations, convolution, heat, matmul, resampling, training
+from . import activations, arithmetic, convolution, heat, matmul, rearranging, resampling, training
 from .entry import Benchmark, Op, Sample, Target
 from .precision import PRECISIONS, Precision
 
 OPS: dict[str, Op] = {
     op.name: op
-    for family in (convolution, matmul, resampling, activations, training, heat)
+    for family in (
+        convolution,
+        matmul,
+        resampling,
+        activations,
+        arithmetic,
+        rearranging,
+        training,
+        heat,
+    )
     for op in family.OPS
 }
 

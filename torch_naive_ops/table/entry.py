@@ -26,6 +26,8 @@ class Sample:
     """The other arguments, by keyword."""
     channels_last: bool = False
     values: Literal["normal", "small", "large", "uneven"] = "normal"
+    margin: float = 0
+    """Values are pushed this far from 0 before any scaling, for an op with a pole there."""
     gpu_only: bool = False
     """Too slow for a naive kernel on the CPU."""
 
@@ -93,6 +95,19 @@ def image_benchmark(
     targets = {"float32": float32, "bfloat16": bfloat16}
     label = shape_text(sample.shapes["input"])
     return Benchmark(label, sample.but(channels_last=True), targets, gradients)
+
+
+def floor_benchmark(sample: Sample, kind: str = "", *, gradients: bool = True) -> Benchmark:
+    """Work that should run at the memory floor, in the sample's own layout."""
+    label = ", ".join(
+        [
+            *map(shape_text, sample.shapes.values()),
+            *(f"{name}={value}" for name, value in sample.options.items()),
+            *["channels_last"] * sample.channels_last,
+        ]
+    )
+    targets = {"float32": AT_THE_FLOOR, "bfloat16": AT_THE_FLOOR}
+    return Benchmark(label, sample, targets, gradients, kind)
 
 
 def tiny_benchmark(sample: Sample, precision: str = "float32", extra_us: float = 3) -> Benchmark:

@@ -29,9 +29,26 @@ struct Gradient {
   }
 };
 
+// output = f'(input). It is rarely wanted, so one kernel serves all the activations.
+struct Derivative {
+  Activation activation;
+
+  template <class F>
+  TNO_HOST_DEVICE F operator()(F input) const {
+    F result = 0;
+    with_formula(activation, [&](const auto& formula) {
+      const bool reads_input = activation.kind == ActivationKind::kLeakyRelu;
+      result = formula.gradient(F(1), reads_input ? input : formula.value(input));
+    });
+    return result;
+  }
+};
+
 void naive_forward(const Activation& activation, const Map& map, const Context& context);
 void naive_backward(const Activation& activation, const Map& map, const Context& context);
+void naive_derivative(const Activation& activation, const Map& map, const Context& context);
 void tuned_forward(const Activation& activation, const Map& map, const Context& context);
 void tuned_backward(const Activation& activation, const Map& map, const Context& context);
+void tuned_derivative(const Activation& activation, const Map& map, const Context& context);
 
 }  // namespace tno::activation

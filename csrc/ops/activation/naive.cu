@@ -16,4 +16,8 @@ void naive_backward(const Activation& activation, const Map& map, const Context&
   });
 }
 
+void naive_derivative(const Activation& activation, const Map& map, const Context& context) {
+  naive_map<1>(map, Derivative{activation}, context);
+}
+
 }  // namespace tno::activation

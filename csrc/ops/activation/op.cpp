@@ -1,5 +1,5 @@
 // relu, leaky_relu, tanh and sigmoid, in place and not. They share one forward op and one backward
-// op, which take the activation's name.
+// op, which take the activation's name. `activation` gives any of them, or its derivative.
 #include "ops/activation/op.h"
 
 #include <ATen/MemoryOverlap.h>
@@ -68,6 +68,17 @@ Tensor backward_kernel(const Tensor& grad_output, const Tensor& saved, string_vi
   return grad_input;
 }
 
+Tensor derivative_kernel(const Tensor& input, string_view name, double slope, string_view backend) {
+  const Activation activation{kind_named("activation", name), slope};
+  const Call call("activation", backend, input);
+  Tensor output = allocate_like(input);
+  const auto map = [&] { return map_of(call.op(), {output, input}); };
+  call.run([&] { cpu_map<1>(map(), Derivative{activation}); },
+           [&](const Context& context) { naive_derivative(activation, map(), context); },
+           [&](const Context& context) { tuned_derivative(activation, map(), context); });
+  return output;
+}
+
 // Autograd
 
 void save_options(AutogradContext* ctx, string_view name, double slope, string_view backend) {
@@ -108,6 +119,14 @@ struct Activate : torch::autograd::Function<Activate> {
   }
 };
 
+// f' is 1 - y^2 for tanh and y - y^2 for sigmoid; for the others it is piecewise constant.
+bool is_curved(string_view name) { return name == "tanh" || name == "sigmoid"; }
+
+// How a curved activation's f' changes with its output y.
+Tensor slope_of_derivative(string_view name, const Tensor& y) {
+  return name == "tanh" ? y.mul(-2) : y.mul(-2).add(1);
+}
+
 struct ActivateBackward : torch::autograd::Function<ActivateBackward> {
   static Tensor forward(AutogradContext* ctx, const Tensor& grad_output, const Tensor& saved,
                         string_view name, double slope, string_view backend) {
@@ -121,13 +140,30 @@ struct ActivateBackward : torch::autograd::Function<ActivateBackward> {
     const Tensor &grad_output = tensors[0], &y = tensors[1];
     variable_list results(5);
     if (ctx->needs_input_grad(0)) results[0] = carry_back(ctx, grads[0], y);
-    if (ctx->needs_input_grad(1)) {
-      // f' is 1 - y^2 for tanh and y - y^2 for sigmoid; for the others it is piecewise constant.
-      const string_view name = ctx->saved_data["name"].toStringView();
-      if (name == "tanh") results[1] = grads[0].mul(grad_output).mul(y.mul(-2));
-      if (name == "sigmoid") results[1] = grads[0].mul(grad_output).mul(y.mul(-2).add(1));
+    const string_view name = ctx->saved_data["name"].toStringView();
+    if (ctx->needs_input_grad(1) && is_curved(name)) {
+      results[1] = grads[0].mul(grad_output).mul(slope_of_derivative(name, y));
     }
     return results;
+  }
+};
+
+struct Differentiate : torch::autograd::Function<Differentiate> {
+  static Tensor forward(AutogradContext* ctx, const Tensor& input, string_view name, double slope,
+                        string_view backend) {
+    if (is_curved(name)) ctx->save_for_backward({input});
+    save_options(ctx, name, slope, backend);
+    return call_below_autograd<derivative_kernel>(input, name, slope, backend);
+  }
+
+  static variable_list backward(AutogradContext* ctx, const variable_list& grads) {
+    const string_view name = ctx->saved_data["name"].toStringView();
+    if (!is_curved(name)) return {grads[0].new_zeros_symint(grads[0].sym_sizes()), {}, {}, {}};
+    const Tensor input = ctx->get_saved_variables()[0];
+    const Tensor y =
+        call<forward_kernel>(input.to(c10::promoteTypes(input.scalar_type(), at::kFloat)), name,
+                             0.0, ctx->saved_data["backend"].toStringView());
+    return {carry_back(ctx, slope_of_derivative(name, y).mul(grads[0]), y), {}, {}, {}};
   }
 };
 
@@ -158,6 +194,38 @@ template <ActivationKind kKind>
 Tensor& plain_in_place(Tensor& input, string_view backend) {
   call<in_place_kernel>(input, name_of(kKind), 0.0, backend);
   return input;
+}
+
+constexpr int64_t kSoftmaxId = 5, kLastId = 6;
+
+Tensor by_id(const Tensor& input, int64_t id, bool derivative, double slope, string_view backend) {
+  constexpr const char* kOp = "activation";
+  TNO_EXPECT(id != 0 && -kLastId <= id && id <= kLastId, kOp, "kind to be an id from 1 to ",
+             kLastId, " or its negative, got ", id);
+  check_floating(kOp, "input", input);
+  parse_backend(kOp, backend);
+  derivative = derivative || id < 0;
+  if (std::abs(id) == kSoftmaxId) {
+    TNO_EXPECT(!derivative, kOp, "an elementwise kind for a derivative, got softmax");
+    static const auto softmax =
+        find_op<Tensor(const Tensor&, int64_t, string_view)>("naive_ops::softmax");
+    return softmax.call(input, -1, backend);
+  }
+  const char* name = name_of(static_cast<ActivationKind>(std::abs(id)));
+  return derivative ? call<derivative_kernel>(input, name, slope, backend)
+                    : call<forward_kernel>(input, name, slope, backend);
+}
+
+Tensor by_name(const Tensor& input, string_view name, bool derivative, double slope,
+               string_view backend) {
+  int64_t id = name == "softmax" ? kSoftmaxId : 0;
+  for (const auto& [kind, known] : kNames) {
+    if (name == known) id = static_cast<int64_t>(kind);
+  }
+  TNO_EXPECT(id != 0, "activation",
+             "kind to be 'identity', 'tanh', 'sigmoid', 'relu', 'softmax' or 'leaky_relu', got '",
+             name, "'");
+  return by_id(input, id, derivative, slope, backend);
 }
 
 template <ActivationKind kKind>
@@ -203,7 +271,18 @@ TORCH_LIBRARY_FRAGMENT(naive_ops, library) {
       library,
       "_activation_backward(Tensor grad_output, Tensor saved, str name, float slope, str backend)"
       " -> Tensor");
+  define<derivative_kernel, Differentiate>(
+      library,
+      "_activation_derivative(Tensor input, str name, float slope, str backend) -> Tensor");
 
+  define_composite<by_name>(
+      library,
+      "activation(Tensor input, str kind, *, bool derivative=False, float negative_slope=0.01,"
+      " str backend='auto') -> Tensor");
+  define_composite<by_id>(
+      library,
+      "activation.id(Tensor input, int kind, *, bool derivative=False, float negative_slope=0.01,"
+      " str backend='auto') -> Tensor");
   define_plain<ActivationKind::kRelu>(library);
   define_plain<ActivationKind::kTanh>(library);
   define_plain<ActivationKind::kSigmoid>(library);

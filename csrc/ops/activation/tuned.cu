@@ -16,4 +16,8 @@ void tuned_backward(const Activation& activation, const Map& map, const Context&
   });
 }
 
+void tuned_derivative(const Activation& activation, const Map& map, const Context& context) {
+  tuned_map<1>(map, Derivative{activation}, context);
+}
+
 }  // namespace tno::activation

@@ -1,0 +1,64 @@
+// The sums of broadcast gradients on the CPU.
+#pragma once
+
+#include <vector>
+
+#include "core/for_each.h"
+#include "core/walk.h"
+#include "ops/arithmetic/formula.h"
+
+namespace tno::arithmetic {
+
+// Reads the terms in the order that they lie in memory, and adds each to its sum's total.
+template <class T, bool kHasFactor>
+void add_rows(const Map& map, const T* first_sum, double* totals) {
+  const int64_t* step = map.stride[0];
+  const int64_t length = map.size[0];
+  for (int64_t row = 0; row < map.count / length; ++row) {
+    const MapPointers<T, kSums> at = locate<T, kSums>(map, row, 0);
+    double* total = totals + (at.operand[kSums] - first_sum);
+    const auto add = [&](auto grad_step, auto factor_step, auto total_step) {
+      const auto term = [&](int64_t i) -> double {
+        const Compute<T> grad = widen(at.operand[kGrad][i * grad_step]);
+        return kHasFactor ? grad * widen(at.operand[kFactor][i * factor_step]) : grad;
+      };
+      if (step[kSums] != 0) {
+        for (int64_t i = 0; i < length; ++i) total[i * total_step] += term(i);
+        return;
+      }
+      double sum = 0;
+#pragma omp simd reduction(+ : sum)
+      for (int64_t i = 0; i < length; ++i) sum += term(i);
+      *total += sum;
+    };
+    // With steps known to be 1, the compiler vectorises the loops.
+    constexpr std::integral_constant<int64_t, 1> kOne;
+    const bool dense = step[kGrad] == 1 && step[kFactor] == 1 && step[kSums] <= 1;
+    dense ? add(kOne, kOne, kOne) : add(step[kGrad], step[kFactor], step[kSums]);
+  }
+}
+
+// `sums` is dense.
+inline void cpu_sums(const Sums& job, bool naive) {
+  const Map& map = job.map;
+  const int64_t terms = job.terms_per_sum(), count = map.count / terms;
+  with_cpu_dtype(map.dtype, [&]<class T>(T) {
+    if (naive) return cpu_for_each(count, OneSum<T>{job}, terms);
+    T* sums = static_cast<T*>(map.data[kSums]);
+    std::vector<double> totals(count);
+    const auto add = [&](const Map& piece) {
+      (job.has_factor ? add_rows<T, true> : add_rows<T, false>)(piece, sums, totals.data());
+    };
+    int split = map.rank - 1;  // Threads that split a kept dimension share no sum.
+    while (split >= 0 && job.is_summed(split)) --split;
+    if (split < 0) {
+      add(map);
+    } else {
+      cpu_for_ranges(map.size[split], map.count / map.size[split],
+                     [&](int64_t begin, int64_t end) { add(slice(map, split, begin, end)); });
+    }
+    cpu_for_each(count, [&](int64_t i) { sums[i] = narrow<T>(totals[i]); });
+  });
+}
+
+}  // namespace tno::arithmetic

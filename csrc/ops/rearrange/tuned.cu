@@ -1,0 +1,31 @@
+// Bound by memory. A copy whose two sides run along different dimensions is a change of an image's
+// layout, which core/copy.cu does at the speed of any other. The rest are plain maps.
+#include "core/copy.h"
+#include "core/map.cuh"
+#include "ops/rearrange/formula.h"
+
+namespace tno::rearrange {
+
+void tuned_copy(const Map& map, const Context& context) {
+  constexpr int kTo = 0, kFrom = 1, kImageRank = 4;
+  int read_along = 0;
+  for (int dim = 1; dim < map.rank; ++dim) {
+    const int64_t stride = map.stride[dim][kFrom];
+    if (stride != 0 && stride < map.stride[read_along][kFrom]) read_along = dim;
+  }
+  if (read_along == 0 || map.rank > kImageRank) return tuned_map<1>(map, Same{}, context);
+
+  // The shorter of the two stands for the channels, since tiles adapt to few of those.
+  const int c = map.size[0] <= map.size[read_along] ? 0 : read_along, w = read_along - c;
+  const int n = read_along == 1 ? 2 : 1, h = read_along == 3 ? 2 : 3;
+  const auto size = [&](int dim) { return dim < map.rank ? map.size[dim] : 1; };
+  const auto view = [&](int k) {
+    return View4{map.data[k],
+                 map.dtype,
+                 {size(n), size(c), size(h), size(w)},
+                 {map.stride[n][k], map.stride[c][k], map.stride[h][k], map.stride[w][k]}};
+  };
+  copy_image(view(kFrom), view(kTo), context);
+}
+
+}  // namespace tno::rearrange

@@ -1,0 +1,69 @@
+"""transpose and insert: ragged sizes, overhangs and views."""
+
+import itertools
+
+import pytest
+import torch
+from layouts import DTYPES, assert_same, backends, layouts, require_gpu_memory
+
+import torch_naive_ops as tno
+from torch_naive_ops.table import OPS
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_transpose_at_every_width_of_tile(device, dtype):
+    for rows, columns in itertools.product((1, 3, 8, 13, 31, 64, 67, 600), repeat=2):
+        a = torch.randn(3, rows, columns, device=device).to(dtype)
+        for backend in backends(device):
+            assert_same(tno.transpose(a, backend=backend), a.mT)
+
+
+def test_transpose_of_any_view_is_new_and_contiguous(device):
+    base = torch.randn(3, 4, 5, 6, 7, device=device)
+    for order in itertools.permutations(range(5)):
+        view = base.permute(order)[1:, :, :, 1:]
+        output = tno.transpose(view)
+        assert_same(output, view.mT)
+        assert output.is_contiguous()
+        assert output.untyped_storage().data_ptr() != base.untyped_storage().data_ptr()
+
+
+def results_of(function, a, b, row, col, **options):
+    leaves = [a.detach().requires_grad_(), b.detach().requires_grad_()]
+    output = function(*leaves, row, col, **options)
+    grad = torch.arange(a.numel(), device=a.device).view(a.shape) % 7
+    return output, *torch.autograd.grad(output, leaves, grad.to(a.dtype))
+
+
+@pytest.mark.parametrize("block", [(0, 2), (1, 1), (3, 19), (5, 21), (9, 30)], ids=str)
+@pytest.mark.parametrize("corner", [(0, 0), (1, 3), (4, 20), (5, 0), (0, 2**40)], ids=str)
+def test_insert_drops_what_overhangs(device, corner, block):
+    b = torch.randn(3, *block, device=device).bfloat16()
+    for a in layouts(torch.randn(2, 3, 5, 21, device=device).bfloat16()):
+        expected = results_of(OPS["insert"].reference, a, b, *corner)
+        for backend in backends(device):
+            assert_same(results_of(tno.insert, a, b, *corner, backend=backend), expected)
+
+
+def test_insert_around_a_large_block(device):
+    a = torch.randn(1_000, 1_003, dtype=torch.float64, device=device)
+    b = torch.randn(901, 905, dtype=torch.float64, device=device)
+    assert_same(results_of(tno.insert, a, b, 3, 5), results_of(OPS["insert"].reference, a, b, 3, 5))
+
+
+def test_insert_reads_a_view_of_a_as_it_was(device):
+    a = torch.arange(36.0, device=device).view(6, 6)
+    before = a.clone()
+    for backend in backends(device):
+        output = tno.insert(a, a[:4, :4], 1, 1, backend=backend)
+        assert_same(output[1:5, 1:5], before[:4, :4])
+        assert_same(a, before)
+
+
+def test_more_than_2_to_the_31_elements(cuda):
+    require_gpu_memory(10)
+    a = torch.zeros(46_341, 46_343, dtype=torch.float16, device=cuda)
+    a[-1].normal_()
+    assert_same(tno.transpose(a)[:, -1], a[-1])
+    last_row = tno.insert(a, a.new_ones(9, 9), 46_340, 46_340)[-1]
+    assert_same(last_row, torch.cat([a[-1, :-3], a.new_ones(3)]))
