@@ -1,4 +1,4 @@
-// One warp's matrix instructions and asynchronous copies (sm_80 and later; stmatrix needs sm_90).
+// One warp's matrix instructions and asynchronous copies (sm_80 and later).
 // Fragments are laid out as in the PTX manual's m16n8k16 and m16n8k8.
 #pragma once
 
@@ -56,15 +56,6 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], const void* shar
     TNO_LDMATRIX("");
   }
 #undef TNO_LDMATRIX
-}
-
-// The reverse of load_matrices<true>.
-__device__ __forceinline__ void store_matrices_transposed(void* shared_row,
-                                                          const uint32_t (&m)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                   shared_address(shared_row)),
-               "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
-               : "memory");
 }
 
 // Copies 4, 8 or 16 aligned bytes, or writes zeros and reads nothing where `inside` is false. The

@@ -40,12 +40,6 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
-__device__ __forceinline__ void bulk_load(void* shared, const void* global, uint32_t bytes,
-                                          Barrier& barrier) {
-  cuda::ptx::cp_async_bulk(cuda::ptx::space_cluster, cuda::ptx::space_global, shared, global, bytes,
-                           barrier.handle());
-}
-
 // Loads the map's box at `corner`, innermost coordinate first. What lies outside reads as zero.
 template <int Rank>
 __device__ __forceinline__ void box_load(void* shared, const CUtensorMap* map,

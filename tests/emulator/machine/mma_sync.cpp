@@ -57,7 +57,6 @@ void multiply_fragments(const Lanes& lanes) {
 }
 
 // Lane l holds elements 2 (l % 4) and the next of row l / 4, or of that column if transposed.
-template <bool Store>
 void move_matrices(const Lanes& lanes) {
   constexpr size_t kBytes = sizeof(uint16_t);
   for (int lane = 0; lane < kWarpSize; ++lane) {
@@ -68,17 +67,9 @@ void move_matrices(const Lanes& lanes) {
       if (mine.transposed) std::swap(row, column);
       auto* shared = lane_of<MatrixAccess>(lanes, half / 2 * 8 + row).row + column * kBytes;
       auto* held = reinterpret_cast<unsigned char*>(mine.registers) + half * kBytes;
-      memcpy(Store ? shared : held, Store ? held : shared, kBytes);
+      memcpy(held, shared, kBytes);
     }
   }
-}
-
-template <bool Store>
-void access_matrices(const char* what, MatrixAccess access) {
-  if (thread_rank() % kWarpSize < 8 * access.count) {
-    require_shared(what, access.row, kChunkBytes, kChunkBytes);
-  }
-  meet_warp(what, kWholeWarp, &access, move_matrices<Store>);
 }
 
 }  // namespace
@@ -90,12 +81,10 @@ void mma_sync(Operand type, float* d, const uint32_t* a, uint32_t b0, uint32_t b
 
 void load_matrices(uint32_t* registers, int count, const void* shared_row, bool transposed) {
   auto* row = static_cast<unsigned char*>(const_cast<void*>(shared_row));
-  access_matrices<false>("ldmatrix", {row, registers, count, transposed});
-}
-
-void store_matrices(void* shared_row, const uint32_t* registers, int count, bool transposed) {
-  auto* row = static_cast<unsigned char*>(shared_row);
-  access_matrices<true>("stmatrix", {row, const_cast<uint32_t*>(registers), count, transposed});
+  if (thread_rank() % kWarpSize < 8 * count)
+    require_shared("ldmatrix", row, kChunkBytes, kChunkBytes);
+  MatrixAccess access{row, registers, count, transposed};
+  meet_warp("ldmatrix", kWholeWarp, &access, move_matrices);
 }
 
 void begin_copies() { copies.assign(block_size(), {}); }

@@ -1,4 +1,4 @@
-// mma.sync, ldmatrix, stmatrix and cp.async.
+// mma.sync, ldmatrix and cp.async.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,6 @@ namespace emulator {
 void mma_sync(Operand type, float* d, const uint32_t* a, uint32_t b0, uint32_t b1);
 
 void load_matrices(uint32_t* registers, int count, const void* shared_row, bool transposed);
-void store_matrices(void* shared_row, const uint32_t* registers, int count, bool transposed);
 
 // A copy poisons its destination at once, and lands only when its own thread waits for it.
 void begin_copies();

@@ -125,19 +125,6 @@ void barrier_wait(uint64_t* barrier, uint32_t parity) {
   });
 }
 
-void bulk_load(void* shared, const void* global, uint32_t bytes, uint64_t* barrier) {
-  require(bytes % kChunkBytes == 0, "bulk load: ", bytes, " bytes, not a multiple of 16");
-  require_shared("bulk load", shared, bytes, kChunkBytes);
-  require_global("bulk load", global, bytes, kChunkBytes);
-  auto* to = static_cast<unsigned char*>(shared);
-  auto* from = static_cast<unsigned char*>(const_cast<void*>(global));
-  Box box{};
-  for (uint32_t i = 0; i < bytes; i += kChunkBytes) {
-    box.pieces.push_back({to + i, from + i, kChunkBytes});
-  }
-  start_load(std::move(box), barrier);
-}
-
 void box_load(void* shared, const CUtensorMap* map, std::span<const int32_t> corner,
               uint64_t* barrier) {
   start_load(locate_box("box load", map, corner, shared), barrier);

@@ -17,7 +17,6 @@ void barrier_init(uint64_t* barrier, uint32_t count);
 void barrier_arrive(uint64_t* barrier, uint32_t expected_bytes);
 void barrier_wait(uint64_t* barrier, uint32_t parity);
 
-void bulk_load(void* shared, const void* global, uint32_t bytes, uint64_t* barrier);
 void box_load(void* shared, const CUtensorMap* map, std::span<const int32_t> corner,
               uint64_t* barrier);
 

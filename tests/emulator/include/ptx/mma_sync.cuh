@@ -23,10 +23,6 @@ void load_matrices(uint32_t (&m)[4], const void* shared_row) {
   emulator::load_matrices(m, 4, shared_row, Transposed);
 }
 
-inline void store_matrices_transposed(void* shared_row, const uint32_t (&m)[4]) {
-  emulator::store_matrices(shared_row, m, 4, true);
-}
-
 template <int Bytes = 16>
 void copy_async(void* shared, const void* global, bool inside) {
   emulator::copy_async(shared, global, Bytes, inside);

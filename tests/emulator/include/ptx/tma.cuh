@@ -27,10 +27,6 @@ using emulator::fence_async_proxy;
 
 inline void prefetch_tensor_map(const CUtensorMap* /*map*/) {}
 
-inline void bulk_load(void* shared, const void* global, uint32_t bytes, Barrier& barrier) {
-  emulator::bulk_load(shared, global, bytes, barrier.handle());
-}
-
 template <int Rank>
 void box_load(void* shared, const CUtensorMap* map, const int32_t (&corner)[Rank],
               Barrier& barrier) {
