@@ -20,3 +20,7 @@ def test_the_plate_is_recovered_and_drawn(monkeypatch, tmp_path):
     assert names["after"] < names["before"] / 2
     with Image.open(picture) as image:
         assert image.width > 2 * image.height
+
+
+def test_the_classifier_learns_the_spirals(monkeypatch):
+    assert run_example(monkeypatch, "classify_spirals.py")["accuracy"] > 0.95
