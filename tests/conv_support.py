@@ -69,6 +69,5 @@ def kernel_log():
 
 
 def require_tuned_convolutions():
-    family, reason = _C.conv_kernel((1, 8, 8, 8), (8, 8, 3, 3), torch.bfloat16)
-    if family == "naive":
-        pytest.skip(f"this GPU has no tuned convolution: {reason}")
+    if _C.conv_kernel((1, 8, 8, 8), (8, 8, 3, 3), torch.bfloat16)[0] != "wide":
+        pytest.skip("needs Hopper's kernels")

@@ -23,7 +23,7 @@ from torch_naive_ops._extension import _C
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 
-FAMILIES = {"wide": (16, 24), "thin_input": (3, 24), "thin_output": (24, 3)}
+FAMILIES = {"wide": (16, 24), "thin_input": (3, 24), "thin_output": (24, 3), "portable": (7, 10)}
 each_family = pytest.mark.parametrize("channels", FAMILIES.values(), ids=FAMILIES)
 each_backend = pytest.mark.parametrize("backend", ["naive", "auto"])
 
@@ -172,6 +172,7 @@ RAGGED = {
     "wide": [(1, 8, 8, 1, 1, 3), (3, 72, 136, 17, 23, 3), (5, 136, 40, 7, 7, 3)],
     "thin_input": [(1, 1, 8, 1, 1, 3), (3, 3, 136, 17, 35, 3), (2, 4, 40, 19, 9, 5)],
     "thin_output": [(1, 8, 1, 1, 1, 3), (3, 136, 3, 17, 35, 3), (2, 40, 4, 19, 9, 5)],
+    "portable": [(1, 1, 1, 1, 1, 3), (3, 67, 131, 17, 23, 3), (2, 40, 24, 19, 9, 7)],
 }
 
 
@@ -203,7 +204,7 @@ def conv_precision():
 
 
 @pytest.mark.parametrize(
-    ("forward", "backward", "family"), [("tf32", "ieee", "wide"), ("ieee", "tf32", "naive")]
+    ("forward", "backward", "family"), [("tf32", "ieee", "wide"), ("ieee", "tf32", "portable")]
 )
 def test_backward_keeps_the_forwards_precision(cuda, conv_precision, forward, backward, family):
     require_tuned_convolutions()
@@ -223,7 +224,7 @@ def test_a_compiled_graph_follows_the_precision_switch(cuda, conv_precision):
     with kernel_log() as families:
         for conv_precision.fp32_precision in ("tf32", "ieee"):
             compiled(*tensors)
-    assert families == ["wide", "naive"]
+    assert families == ["wide", "portable"]
 
 
 @pytest.mark.skipif(_C.build_info()["cuda"] is None, reason="built without CUDA")
@@ -240,15 +241,11 @@ class TestKernelQuery:
         ("dtype", "options", "cause"),
         [
             (torch.float64, {}, "float64"),
-            (torch.float32, {}, "TF32"),
-            (torch.float16, {"stride": (1, 2), "padding": (1, 1)}, "stride"),
-            (torch.float16, {"dilation": (2, 2)}, "dilation"),
-            (torch.float16, {"groups": 2}, "group"),
+            (torch.float16, {"stride": (1, 33), "padding": (1, 1)}, "stride"),
+            (torch.float16, {"padding": (1, 70_000)}, "padding"),
         ],
     )
-    def test_says_why_a_call_is_naive(self, conv_precision, dtype, options, cause):
-        conv_precision.fp32_precision = "ieee"
-        weight_shape = (16, 16 // options.get("groups", 1), 3, 3)
-        family, reason = self.ask((2, 16, 9, 9), weight_shape, dtype, **options)
+    def test_says_why_a_call_is_naive(self, dtype, options, cause):
+        family, reason = self.ask((2, 16, 9, 9), (16, 16, 3, 3), dtype, **options)
         assert family == "naive"
         assert cause in reason

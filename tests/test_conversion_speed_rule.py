@@ -45,11 +45,18 @@ def test_the_whole_autoencoder_is_ours():
 @pytest.mark.parametrize(
     "options", [{"stride": 2}, {"groups": 2}, {"outputs": 12}, {"kernel_size": 7, "padding": 3}]
 )
-def test_a_conv_with_no_tuned_kernel_stays_with_torch(options):
+def test_a_conv_that_cudnn_may_run_faster_stays_with_torch(options):
     layers = [conv(**options), nn.ReLU(), nn.MaxPool2d(2)]
     assert ops_of(layers)[0] == "torch"
     assert "torch" not in ops_of(layers, fallback=False)
     assert "torch" not in ops_of(layers, backend="naive")
+
+
+def test_the_portable_kernel_takes_layers_that_mostly_write():
+    assert ops_of([nn.Conv2d(3, 64, 7, stride=2)], channels=3) == ["conv2d"]
+    assert ops_of([nn.Conv2d(64, 256, 1)], channels=64) == ["conv_block"]
+    assert ops_of([nn.Conv2d(64, 256, 1, bias=False)], channels=64) == ["torch"]
+    assert ops_of([nn.Conv2d(256, 64, 1)], channels=256) == ["torch"]
 
 
 def test_float64_stays_with_torch():

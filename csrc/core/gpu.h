@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -22,7 +23,12 @@ inline GpuInfo describe_gpu(int index, std::string_view targets) {
   };
   int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
                    attribute(cudaDevAttrComputeCapabilityMinor);
-  if (capability == 90 && targets.find("_90a") == std::string_view::npos) capability = 89;
+  // Posing as the generation before it keeps a Hopper GPU off the kernels that need sm_90a.
+  const char* portable = std::getenv("TNO_PORTABLE");
+  const bool forced = portable != nullptr && std::string_view(portable) == "1";
+  if (capability == 90 && (forced || targets.find("_90a") == std::string_view::npos)) {
+    capability = 89;
+  }
   return {index, capability, attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }

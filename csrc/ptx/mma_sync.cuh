@@ -60,14 +60,15 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], const void* shar
 
 // Copies 4, 8 or 16 aligned bytes, or writes zeros and reads nothing where `inside` is false. The
 // L2 cache also fetches the neighbouring bytes, so that short pieces still reach DRAM as long ones.
-template <int Bytes = 16>
+// `Reread` keeps them in the L1 cache too.
+template <int Bytes = 16, bool Reread = false>
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool inside) {
 #define TNO_COPY_ASYNC(level)                                                               \
   asm volatile("cp.async." level                                                            \
                ".shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(shared_address(shared)), \
                "l"(global), "n"(Bytes), "r"(inside ? Bytes : 0)                             \
                : "memory")
-  if constexpr (Bytes == 16) {
+  if constexpr (Bytes == 16 && !Reread) {
     TNO_COPY_ASYNC("cg");
   } else {
     TNO_COPY_ASYNC("ca");

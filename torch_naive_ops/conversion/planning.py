@@ -20,6 +20,7 @@ TYPICAL_SIZE = (64, 64)
 # Wide kernels multiply whole patches of pixels, however few of them lie inside the image.
 PATCH_SIDE = 8
 LEAST_PIXELS_PER_PATCH = 32
+MOST_PORTABLE_TERMS = 160
 
 
 class Situation(NamedTuple):
@@ -130,6 +131,8 @@ def _weigh_conv(step: Step, block: Block, size: Size, situation: Situation) -> S
     )
     if family == "naive":
         return _with_torch(step, f"no tuned kernel fits: {reason}")
+    if family in ("portable", "depthwise") and not _beats_cudnn(conv, weight_shape):
+        return _with_torch(step, f"our {family} kernel is not known to beat cuDNN on such a layer")
     height, width = conv.output_size(size)
     patches = ((height + PATCH_SIDE - 1) // PATCH_SIDE) * ((width + PATCH_SIDE - 1) // PATCH_SIDE)
     # Behind an upsample the patches cover the small image, and save over half the multiplies.
@@ -137,6 +140,15 @@ def _weigh_conv(step: Step, block: Block, size: Size, situation: Situation) -> S
     if family == "wide" and worth < patches * LEAST_PIXELS_PER_PATCH:
         return _with_torch(step, f"its image leaves our {PATCH_SIDE}x{PATCH_SIDE} tiles too empty")
     return Step(step.start, step.stop, step.work, family=family)
+
+
+def _beats_cudnn(conv: Conv, weight_shape: Sequence[float]) -> bool:
+    """The portable kernel wins where writing the output is most of the work, since torch goes over
+    it again for the bias. On longer sums cuDNN's faster products make up for that.
+    """
+    outputs, inputs, height, width = weight_shape
+    is_short = inputs * height * width <= MOST_PORTABLE_TERMS
+    return conv.has_bias and conv.groups == 1 and is_short and outputs >= 4 * inputs
 
 
 def runs_of(steps: list[Step]) -> list[list[Step]]:

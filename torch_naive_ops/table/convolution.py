@@ -11,6 +11,8 @@ from torch import Tensor
 from .. import functional
 from .entry import Benchmark, Op, Sample, Target, Traffic, cpu_benchmark, shape_text, tiny_benchmark
 
+_GEOMETRY = ("stride", "dilation", "groups")
+
 
 def _layer(
     batch: int,
@@ -32,10 +34,11 @@ def _layer(
     return Sample(shapes, options, channels_last=True)
 
 
-def _same(*sizes: int, bias: bool = True) -> Sample:
-    """A layer that keeps the image's size."""
-    layer = _layer(*sizes, bias=bias)
-    return layer.but(options={"padding": layer.shapes["weight"][-1] // 2})
+def _same(*sizes: int, **options: Any) -> Sample:
+    """A layer that keeps the image's size, but for any stride."""
+    layer = _layer(*sizes, **options)
+    padding = layer.shapes["weight"][-1] // 2 * options.get("dilation", 1)
+    return layer.but(options={**layer.options, "padding": padding})
 
 
 def _on_gpu(*samples: Sample) -> list[Sample]:
@@ -43,26 +46,38 @@ def _on_gpu(*samples: Sample) -> list[Sample]:
 
 
 def _label(sample: Sample) -> str:
-    outputs, _, kernel, _ = sample.shapes["weight"]
-    text = f"{shape_text(sample.shapes['input'])} to {outputs}"
-    return text if kernel == 3 else f"{text}, {kernel}x{kernel}"
+    outputs, _, *window = sample.shapes["weight"]
+    parts = [f"{shape_text(sample.shapes['input'])} to {outputs}"]
+    parts += [shape_text(tuple(window))] * (window != [3, 3])
+    parts += [f"{name} {sample.options[name]}" for name in _GEOMETRY if name in sample.options]
+    return ", ".join(parts)
 
 
 def _flops(sample: Sample) -> float:
     """Of a same-padded layer. An upsample adds none: the taps can be applied to the small image."""
     batch, _, height, width = sample.shapes["input"]
-    return 2 * batch * height * width * math.prod(sample.shapes["weight"])
+    stride: int = sample.options.get("stride", 1)
+    return 2 * batch * height * width / stride**2 * math.prod(sample.shapes["weight"])
 
 
 def conv2d_benchmarks(*sizes: int, kind: str = "") -> list[Benchmark]:
     """Both passes of a same-padded layer: batch, inputs, outputs, height, width and kernel size."""
-    sample = _same(*sizes)
     forward, with_gradients = {
         "thin": (Target(each=3), Target(each=3)),
         "wide": (Target(mean=1.8, each=1), Target(mean=2, each=1)),
     }.get(kind, (None, None))
+    return _both_passes(_same(*sizes), kind, forward, with_gradients)
+
+
+def _both_passes(
+    sample: Sample,
+    kind: str,
+    forward: Target | None,
+    with_gradients: Target | None,
+    precisions: tuple[str, ...] = ("tf32", "bfloat16"),
+) -> list[Benchmark]:
     return [
-        Benchmark(_label(sample), sample, {"tf32": target, "bfloat16": target}, gradients, kind)
+        Benchmark(_label(sample), sample, dict.fromkeys(precisions, target), gradients, kind)
         for gradients, target in ((False, forward), (True, with_gradients))
     ]
 
@@ -79,6 +94,25 @@ _TIMED_LAYERS = {
         (8, 32, 32, 256, 256),
     ],
 }
+_OTHER_LAYERS = [
+    # ResNet-50: the stem, both ends of a bottleneck, and the two ways down.
+    _same(32, 3, 64, 224, 224, 7, stride=2),
+    _same(32, 64, 256, 56, 56, 1),
+    _same(32, 1024, 256, 14, 14, 1),
+    _same(32, 128, 128, 56, 56, stride=2),
+    _same(32, 256, 512, 56, 56, 1, stride=2),
+    # MobileNetV2 and ConvNeXt.
+    _same(32, 24, 144, 56, 56, 1),
+    _same(32, 144, 144, 56, 56, groups=144),
+    _same(32, 96, 96, 112, 112, stride=2, groups=96),
+    _same(32, 192, 192, 28, 28, 7, groups=192),
+    # Dilated, grouped, 5x5, and odd channel counts.
+    _same(8, 256, 256, 64, 64, dilation=2),
+    _same(32, 256, 256, 28, 28, groups=32),
+    _same(32, 64, 64, 56, 56, 5),
+    _same(32, 67, 99, 56, 56),
+]
+_OTHER_TARGET, _STRICT_TARGET = Target(mean=1.3, each=0.8), Target(mean=2)
 
 _FAMILIES = ("wide", "thin_input", "thin_output")
 
@@ -91,9 +125,10 @@ CONV2D = Op(
         _same(*_THIN_INPUT),
         _same(*_THIN_OUTPUT),
         _layer(2, 4, 6, 6, 5, (3, 2), stride=2, padding=(1, 0), groups=2),
+        _same(2, 4, 4, 5, 7, groups=4),
     ],
     edge_cases=[
-        # Geometry that only the naive kernel takes.
+        # Unusual geometry.
         *_layer(1, 2, 3, 7, 6, 2, stride=(2, 3), padding=(2, 1), dilation=(3, 2)).in_both_layouts(),
         _layer(1, 2, 2, 4, 5, (2, 4), padding="same"),
         _layer(2, 3, 6, 4, 4, groups=3, padding="valid", bias=False),
@@ -110,6 +145,8 @@ CONV2D = Op(
         *_same(*_WIDE, bias=False).badly_scaled(),
         *_same(*_THIN_INPUT, bias=False).badly_scaled(),
         *_same(*_THIN_OUTPUT, bias=False).badly_scaled(),
+        *_same(2, 6, 6, 9, 11, stride=2, groups=6).in_both_layouts(),
+        *_same(2, 9, 13, 9, 11, stride=2, bias=False).badly_scaled(),
         # Several ragged channel slices; then more tiles than a GPU has room for at once.
         *_on_gpu(
             *_same(3, 72, 136, 17, 23).in_both_layouts(),
@@ -122,6 +159,11 @@ CONV2D = Op(
             _same(37, 16, 24, 45, 50),
             _same(37, 3, 24, 45, 50),
             _same(37, 24, 3, 45, 50),
+            *_same(3, 67, 131, 17, 23, 5, dilation=2).in_both_layouts(),
+            _same(37, 3, 64, 45, 50, 7, stride=2),
+            _same(37, 136, 264, 23, 25, 1),
+            _same(37, 24, 36, 23, 25, stride=2, groups=3),
+            *(_same(37, 40, 40, 23, 25, kernel, groups=40) for kernel in (3, 5, 7, 9)),
         ),
     ],
     invalid=[
@@ -146,6 +188,19 @@ CONV2D = Op(
             for sizes in layers
             for benchmark in conv2d_benchmarks(*sizes, kind=kind)
         ),
+        *(
+            benchmark
+            for sample in _OTHER_LAYERS
+            for benchmark in _both_passes(sample, "other", _OTHER_TARGET, _OTHER_TARGET)
+        ),
+        *(
+            benchmark
+            for layers in _TIMED_LAYERS.values()
+            for sizes in layers
+            for benchmark in _both_passes(
+                _same(*sizes), "strict", _STRICT_TARGET, _STRICT_TARGET, ("float32",)
+            )
+        ),
         tiny_benchmark(_same(1, 8, 8, 4, 4), "tf32", extra_us=0),
         *(
             cpu_benchmark(sample, _label(sample))
@@ -157,7 +212,7 @@ CONV2D = Op(
         ),
     ],
     tensor_cores=True,
-    families=_FAMILIES,
+    families=(*_FAMILIES, "portable", "depthwise"),
     whole_numbers=lambda sample: 3,
     backward_traffic=Traffic(inputs=2),
     flops=_flops,

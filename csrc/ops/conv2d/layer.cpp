@@ -46,17 +46,8 @@ Size output_length(const Axis& axis, const Size& input, const Size& kernel) {
 Dims4 dims_of(at::IntArrayRef size) { return {size[0], size[1], size[2], size[3]}; }
 
 // The limits that Problem itself sets. `choose` knows those of the kernels.
-const char* why_no_problem(const Dims4& weight, const Geometry& geometry, const Fusion& fusion,
-                           const Precision& precision) {
-  const auto& [y, x, groups] = geometry;
+const char* why_no_problem(const Fusion& fusion, const Precision& precision) {
   if (precision.dtype == at::kDouble) return "float64 convolutions are naive only";
-  if (precision.dtype == at::kFloat && !precision.allow_tf32.value_or(conv_allows_tf32())) {
-    return "float32 needs TF32, which torch.backends.cudnn.conv.fp32_precision turns off";
-  }
-  if (y.stride != 1 || x.stride != 1) return "the stride is not 1";
-  if (y.dilation != 1 || x.dilation != 1) return "the dilation is not 1";
-  if (groups != 1) return "there is more than one group";
-  if (weight.h != weight.w) return "the kernel is not square";
   if (fusion.activation.kind == ActivationKind::kLeakyRelu &&
       fusion.activation.negative_slope < 0) {
     return "a negative slope cannot be fused";
@@ -194,19 +185,25 @@ Plan plan_for(at::IntArrayRef input, at::IntArrayRef weight, const Geometry& geo
               const Fusion& fusion, const Precision& precision, const GpuInfo& gpu) {
   if constexpr (kWithCuda) {
     const Dims4 filter = dims_of(weight);
-    if (const char* reason = why_no_problem(filter, geometry, fusion, precision)) {
-      return no_plan(reason);
-    }
+    if (const char* reason = why_no_problem(fusion, precision)) return no_plan(reason);
     const auto image = convolved_size(input, fusion);
-    Problem problem{dtype_of(precision.dtype),
-                    dims_of(input),
-                    filter.n,
-                    static_cast<int>(std::min(filter.h, kLargestOption)),
-                    static_cast<int>(geometry.y.pad_before),
-                    static_cast<int>(geometry.x.pad_before),
-                    output_length(geometry.y, image[2], filter.h),
-                    output_length(geometry.x, image[3], filter.w),
-                    fusion};
+    const auto& [y, x, groups] = geometry;
+    const auto narrowed = [](int64_t n) { return static_cast<int>(std::min(n, kLargestOption)); };
+    Problem problem{.dtype = dtype_of(precision.dtype),
+                    .input = dims_of(input),
+                    .out_channels = filter.n,
+                    .kernel = narrowed(filter.h),
+                    .pad_top = narrowed(y.pad_before),
+                    .pad_left = narrowed(x.pad_before),
+                    .conv_height = output_length(y, image[2], filter.h),
+                    .conv_width = output_length(x, image[3], filter.w),
+                    .fusion = fusion,
+                    .kernel_width = narrowed(filter.w),
+                    .stride = {narrowed(y.stride), narrowed(x.stride)},
+                    .dilation = {narrowed(y.dilation), narrowed(x.dilation)},
+                    .groups = narrowed(groups),
+                    .strict = precision.dtype == at::kFloat &&
+                              !precision.allow_tf32.value_or(conv_allows_tf32())};
     if (std::min({input[2], input[3], problem.output().h, problem.output().w}) <= 0) {
       return no_plan("the image is too small for the kernel");
     }

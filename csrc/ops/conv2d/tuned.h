@@ -1,5 +1,5 @@
-// The tensor-core convolutions: stride 1, no dilation, one group, a square kernel. conv2d and
-// conv_block both come here; a plain convolution is a block with nothing fused.
+// The tuned convolutions. conv2d and conv_block both come here; a plain convolution is a block with
+// nothing fused.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,8 @@ namespace tno::conv2d {
 
 constexpr int kMaxThinChannels = 4;
 constexpr int kWideMultiple = 8;
+constexpr int kMaxKernel = 64;
+constexpr int kMaxStride = 32;
 
 // In order: 2x nearest upsample, the convolution, the activation, 2x2 max pool.
 struct Fusion {
@@ -20,14 +22,22 @@ struct Fusion {
   bool pool = false;
 };
 
+struct Steps {
+  int y = 1, x = 1;
+};
+
 struct Problem {
-  DType dtype;  // What operands are rounded to and the output is stored in. kFloat32 means TF32.
+  DType dtype;  // What operands are rounded to and the output is stored in.
   Dims4 input;
   int64_t out_channels;
-  int kernel;
+  int kernel;  // Its height.
   int pad_top, pad_left;
   int64_t conv_height, conv_width;  // The convolution's own output: before any pool.
   Fusion fusion;
+  int kernel_width = kernel;
+  Steps stride, dilation;
+  int groups = 1;
+  bool strict = false;  // With kFloat32: full precision, where otherwise operands round to TF32.
 
   Dims4 output() const {
     const int window = fusion.pool ? 2 : 1;
@@ -50,7 +60,7 @@ struct Backward {
   View4 grad_input, grad_weight, grad_bias;  // Overwritten; absent where not wanted.
 };
 
-enum class Family : uint8_t { kNone, kWide, kThinInput, kThinOutput };
+enum class Family : uint8_t { kNone, kWide, kThinInput, kThinOutput, kPortable, kDepthwise };
 
 struct Choice {
   Family family;

@@ -1,7 +1,9 @@
 #include "driver/case.h"
 
+#include <algorithm>
 #include <fstream>
 #include <stdexcept>
+#include <tuple>
 
 #include "driver/buffer.h"
 #include "driver/words.h"
@@ -25,18 +27,28 @@ conv2d::Problem parse_problem(Words& words) {
   const auto [height, width] = words.pair("size", 8);
   problem.input = {words.number("batch", 1), words.number("in", 64), height, width};
   problem.out_channels = words.number("out", 64);
-  problem.kernel = words.number("kernel", 3);
-  const auto [top, left] = words.pair("padding", problem.kernel / 2);
-  problem.pad_top = top;
-  problem.pad_left = left;
+  std::tie(problem.kernel, problem.kernel_width) = words.pair("kernel", 3);
+  std::tie(problem.stride.y, problem.stride.x) = words.pair("stride", 1);
+  std::tie(problem.dilation.y, problem.dilation.x) = words.pair("dilation", 1);
+  std::tie(problem.pad_top, problem.pad_left) = words.pair("padding", problem.kernel / 2);
+  problem.groups = words.number("groups", 1);
+  problem.strict = words.named("strict", kSwitches, false);
+  if (std::min({problem.stride.y, problem.stride.x, problem.groups}) == 0) {
+    throw std::invalid_argument("stride and groups must not be 0");
+  }
   problem.fusion.upsample = words.named("upsample", kSwitches, false);
   problem.fusion.pool = words.named("pool", kSwitches, false);
   // The slope is a power of two, so that results stay exact.
   problem.fusion.activation = {words.named("activation", kActivations, ActivationKind::kIdentity),
                                0.25};
   const int scale = problem.fusion.upsample ? 2 : 1;
-  problem.conv_height = scale * height + 2 * top - problem.kernel + 1;
-  problem.conv_width = scale * width + 2 * left - problem.kernel + 1;
+  const auto length = [](int padded, int kernel, int stride, int dilation) {
+    return (padded - (kernel - 1) * dilation - 1 + stride) / stride;
+  };
+  problem.conv_height = length(scale * height + 2 * problem.pad_top, problem.kernel,
+                               problem.stride.y, problem.dilation.y);
+  problem.conv_width = length(scale * width + 2 * problem.pad_left, problem.kernel_width,
+                              problem.stride.x, problem.dilation.x);
   const Dims4 output = problem.output();
   if (output.n * output.c * problem.input.c == 0 || output.h < 1 || output.w < 1) {
     throw std::invalid_argument("the case is empty");

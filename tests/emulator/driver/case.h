@@ -31,7 +31,8 @@ struct Case {
   std::string family;   // Empty for any.
 
   Dims4 weight_size() const {
-    return {problem.out_channels, problem.input.c, problem.kernel, problem.kernel};
+    return {problem.out_channels, problem.input.c / problem.groups, problem.kernel,
+            problem.kernel_width};
   }
   Dims4 bias_size() const { return {1, problem.out_channels, 1, 1}; }
 };

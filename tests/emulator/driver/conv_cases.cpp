@@ -36,7 +36,7 @@ class Sampler {
     constexpr double kVarianceOfSum = 12 * 12;
     constexpr double kVarianceOfTerm = 2.5 * 2.5;
     const auto terms = static_cast<double>(std::max(problem.input.c, problem.out_channels) *
-                                           problem.kernel * problem.kernel);
+                                           problem.kernel * problem.kernel_width);
     most_ = 2;
     density_ = std::min(0.8, std::sqrt(kVarianceOfSum / (kVarianceOfTerm * terms)));
   }

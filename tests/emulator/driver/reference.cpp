@@ -13,12 +13,14 @@ template <class Body>
 void for_each_tap(const conv2d::Problem& problem, const Parameters& given, const Dims4& at,
                   const Body& body) {
   const int scale = problem.fusion.upsample ? 2 : 1;
-  for (int row = 0; row < problem.kernel; ++row) {
-    for (int column = 0; column < problem.kernel; ++column) {
-      const int64_t h = at.h + row - problem.pad_top;
-      const int64_t w = at.w + column - problem.pad_left;
+  const int64_t first_channel =
+      at.c / (problem.out_channels / problem.groups) * given.weight.size.c;
+  for (int64_t row = 0; row < problem.kernel; ++row) {
+    for (int64_t column = 0; column < problem.kernel_width; ++column) {
+      const int64_t h = at.h * problem.stride.y + row * problem.dilation.y - problem.pad_top;
+      const int64_t w = at.w * problem.stride.x + column * problem.dilation.x - problem.pad_left;
       if (h < 0 || w < 0 || h >= scale * problem.input.h || w >= scale * problem.input.w) continue;
-      body(given.input.offset({at.n, 0, h / scale, w / scale}),
+      body(given.input.offset({at.n, first_channel, h / scale, w / scale}),
            given.weight.offset({at.c, 0, row, column}));
     }
   }
@@ -36,7 +38,7 @@ Outputs reference_forward(const conv2d::Problem& problem, const Parameters& give
   for_each_index(sums.size, [&](const Dims4& at) {
     double sum = given.bias.values[at.c];
     for_each_tap(problem, given, at, [&](int64_t pixel, int64_t tap) {
-      for (int64_t c = 0; c < problem.input.c; ++c) {
+      for (int64_t c = 0; c < given.weight.size.c; ++c) {
         sum += given.input.values[pixel + c] * given.weight.values[tap + c];
       }
     });
@@ -72,7 +74,7 @@ Parameters reference_backward(const conv2d::Problem& problem, const Parameters& 
     const double g = grad_sums[at];
     grad.bias.values[at.c] += g;
     for_each_tap(problem, given, at, [&](int64_t pixel, int64_t tap) {
-      for (int64_t c = 0; c < problem.input.c; ++c) {
+      for (int64_t c = 0; c < given.weight.size.c; ++c) {
         grad.input.values[pixel + c] += g * given.weight.values[tap + c];
         grad.weight.values[tap + c] += g * given.input.values[pixel + c];
       }

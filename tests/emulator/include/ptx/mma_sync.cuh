@@ -23,7 +23,7 @@ void load_matrices(uint32_t (&m)[4], const void* shared_row) {
   emulator::load_matrices(m, 4, shared_row, Transposed);
 }
 
-template <int Bytes = 16>
+template <int Bytes = 16, bool Reread = false>
 void copy_async(void* shared, const void* global, bool inside) {
   emulator::copy_async(shared, global, Bytes, inside);
 }

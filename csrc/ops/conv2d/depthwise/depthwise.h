@@ -1,0 +1,11 @@
+// Convolutions with one input and one output channel in each group. Tensors may have any layout.
+#pragma once
+
+#include "ops/conv2d/tuned.h"
+
+namespace tno::conv2d {
+
+void depthwise_forward(const Problem& problem, const Forward& tensors, const Context& context);
+void depthwise_backward(const Problem& problem, const Backward& tensors, const Context& context);
+
+}  // namespace tno::conv2d
