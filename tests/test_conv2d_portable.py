@@ -55,8 +55,9 @@ def test_layers_are_exact(cuda, precision, family, layer):
         assert families == [family, family]
 
 
-def test_strict_float32_does_not_drift_over_long_positive_sums(cuda):
-    tensors = torch.rand(8, 512, 24, 24), torch.rand(16, 512, 3, 3)
+@pytest.mark.parametrize("outputs", [15, 16], ids=["portable", "wide"])
+def test_strict_float32_does_not_drift_over_long_positive_sums(cuda, outputs):
+    tensors = torch.rand(8, 512, 24, 24), torch.rand(outputs, 512, 3, 3)
     with PRECISIONS["float32"].active():
         got = results(partial(tno.conv2d, backend="tuned"), place(tensors, cuda, torch.float32))
     expected = results(F.conv2d, place(tensors, "cpu", torch.float64))
@@ -72,6 +73,16 @@ def test_strict_float32_keeps_the_whole_range(cuda):
     with PRECISIONS["float32"].active():
         output = tno.conv2d(input.to(cuda), weight.to(cuda), backend="tuned")
     torch.testing.assert_close(output.cpu().flatten(), values, rtol=5e-7, atol=0, equal_nan=True)
+
+
+def test_strict_float32_wide_layers_keep_infinity_and_nan(cuda):
+    input = torch.ones(4, 8, 1, 1)
+    input[:, 0, 0, 0] = torch.tensor([torch.inf, -torch.inf, torch.nan, 1 + 2**-16])
+    weight = torch.ones(8, 8, 3, 3)
+    with PRECISIONS["float32"].active():
+        output = tno.conv2d(input.to(cuda), weight.to(cuda), padding=1, backend="tuned")
+    expected = F.conv2d(input.double(), weight.double(), padding=1).float()
+    torch.testing.assert_close(output.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_the_switch_forces_the_portable_kernels():

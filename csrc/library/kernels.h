@@ -43,7 +43,7 @@ extern "C" {
 // A launcher that fails says why on stderr. This returns the calling thread's latest such message
 // and forgets it, or null. The text lasts until the thread's next failure.
 const char* tno_take_error();
-// Lets convolutions round their operands to TF32 and run on tensor cores. Off at the start.
+// Lets convolutions round their operands to TF32, which is faster. Off at the start.
 void tno_allow_tf32(bool allowed);
 }
 

@@ -120,9 +120,10 @@ std::optional<conv2d::Problem> for_tensor_cores(const View4& input, const View4&
                                 .pad_top = side / 2,
                                 .pad_left = side / 2,
                                 .conv_height = input.size.h,
-                                .conv_width = input.size.w};
+                                .conv_width = input.size.w,
+                                .strict = !library::allows_tf32()};
   const bool fits = conv2d::choose(problem, context.gpu).family != conv2d::Family::kNone;
-  return fits && library::allows_tf32() ? std::optional(problem) : std::nullopt;
+  return fits ? std::optional(problem) : std::nullopt;
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #define TNO_HOPPER_PASS 1
 #else
 #define TNO_HOPPER_PASS 0
+#pragma nv_diag_suppress 177  // What only those bodies use would be reported as unused.
 #endif
 
 namespace tno {

@@ -28,7 +28,7 @@ bool is_plain(const Problem& problem) {
       problem.conv_height + problem.kernel - 1 - problem.input.h * scale - problem.pad_top;
   const int64_t pad_right =
       problem.conv_width + problem.kernel - 1 - problem.input.w * scale - problem.pad_left;
-  return !problem.strict && problem.kernel_width == problem.kernel &&
+  return problem.kernel_width == problem.kernel &&
          std::max({problem.stride.y, problem.stride.x, problem.dilation.y, problem.dilation.x,
                    problem.groups}) == 1 &&
          std::max<int64_t>({problem.pad_top, problem.pad_left, pad_bottom, pad_right}) <
@@ -48,6 +48,8 @@ Choice choose_wide(const Problem& problem) {
   if (problem.fusion.upsample && problem.fusion.pool) {
     return none("an upsample and a pool do not fuse into one kernel");
   }
+  if (problem.fusion.upsample && problem.strict)
+    return none("an upsample does not fuse in strict float32");
   return {Family::kWide, "wide"};
 }
 
@@ -88,7 +90,8 @@ Choice choose(const Problem& problem, const GpuInfo& gpu) {
     return none("a batch may have 2^30 pixels and a layer 16384 channels");
   }
   if (is_plain(problem) && more % kWideMultiple == 0) {
-    if (fewer <= kMaxThinChannels && (problem.kernel == 3 || problem.kernel == 5)) {
+    if (fewer <= kMaxThinChannels && !problem.strict &&
+        (problem.kernel == 3 || problem.kernel == 5)) {
       return choose_thin(problem);
     }
     if (fewer % kWideMultiple == 0 && problem.kernel == 3 && gpu.capability == kHopper) {

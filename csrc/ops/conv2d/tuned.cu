@@ -23,9 +23,10 @@ void tuned_forward(const Problem& problem, const Forward& tensors, const Context
   if (family == Family::kPortable) return portable_forward(problem, tensors, context);
   if (family == Family::kDepthwise) return depthwise_forward(problem, tensors, context);
   const bool wide = family == Family::kWide;
+  const bool must_be_dense = !wide || problem.strict;
   const Stager stager(problem.dtype, context);
   Forward staged = tensors;
-  staged.input = stager.readable(tensors.input, !wide);
+  staged.input = stager.readable(tensors.input, must_be_dense);
   staged.output =
       stager.writable(tensors.output, wide && !problem.fusion.pool && !problem.fusion.upsample);
   (wide ? wide_forward : thin_forward)(problem, staged, context);
@@ -41,6 +42,7 @@ void tuned_backward(const Problem& problem, const Backward& tensors, const Conte
   const bool expands_itself = family == Family::kThinInput && !tensors.grad_input.present() &&
                               (problem.fusion.pool || is_dense(tensors.grad_output, problem.dtype));
 
+  const bool must_be_dense = !wide || problem.strict;
   const Stager stager(problem.dtype, context);
   Problem remaining = problem;
   Backward staged = tensors;
@@ -51,13 +53,13 @@ void tuned_backward(const Problem& problem, const Backward& tensors, const Conte
     staged.grad_output = expanded;
     remaining.fusion = {.upsample = problem.fusion.upsample};
   } else if (!takes_any_layout(family)) {
-    staged.grad_output = stager.readable(tensors.grad_output, !wide);
-    if (activated) staged.output = stager.readable(tensors.output, !wide);
+    staged.grad_output = stager.readable(tensors.grad_output, must_be_dense);
+    if (activated) staged.output = stager.readable(tensors.output, must_be_dense);
   }
   if (family == Family::kPortable) return portable_backward(remaining, staged, context);
   if (family == Family::kDepthwise) return depthwise_backward(remaining, staged, context);
   if (tensors.grad_weight.present() || tensors.grad_bias.present()) {
-    staged.input = stager.readable(tensors.input, !wide);
+    staged.input = stager.readable(tensors.input, must_be_dense);
   }
   staged.grad_input = stager.writable(tensors.grad_input, wide);
   (wide ? wide_backward : thin_backward)(remaining, staged, context);

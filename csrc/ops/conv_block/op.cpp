@@ -202,12 +202,13 @@ struct ConvBlock : torch::autograd::Function<ConvBlock> {
     variable_list results(11);
     if (!grad_outputs[0].defined()) return results;
     const variable_list saved = ctx->get_saved_variables();
-    const auto [upsample, activation, slope, allow_tf32, backend] =
-        ctx->saved_data["options"].to<SavedOptions>();
+    const at::ArrayRef<at::IValue> options =
+        ctx->saved_data["options"].toTupleRef().elements().asArrayRef();
     std::tie(results[0], results[1], results[2]) = call<backward_kernel>(
-        grad_outputs[0], saved[0], saved[1], if_defined(saved[2]), if_defined(saved[3]), upsample,
-        activation, slope, allow_tf32, backend, ctx->needs_input_grad(0), ctx->needs_input_grad(1),
-        wanted_bias_dtype(ctx));
+        grad_outputs[0], saved[0], saved[1], if_defined(saved[2]), if_defined(saved[3]),
+        options[0].toBool(), options[1].toStringView(), options[2].toDouble(),
+        options[3].toOptional<bool>(), options[4].toStringView(), ctx->needs_input_grad(0),
+        ctx->needs_input_grad(1), wanted_bias_dtype(ctx));
     return results;
   }
 };

@@ -7,11 +7,9 @@
 // thread. Two warpgroups take tiles in turn: one stores while the other multiplies.
 #include "core/launch.cuh"
 #include "core/tensor_map.h"
-#include "mma/descriptor.cuh"
-#include "mma/ring.cuh"
 #include "ops/conv2d/wide/epilogue.cuh"
 #include "ops/conv2d/wide/kernels.h"
-#include "ptx/wgmma.cuh"
+#include "ops/conv2d/wide/products.cuh"
 
 namespace tno::conv2d::wide {
 namespace {
@@ -29,22 +27,9 @@ struct Params {
   ConvolveTiling tiling;
   Stencil stencil;
   int input_planes, output_planes;
-  int steps;  // wgmmas that span the input channels
   View4 bias;
   Epilogue epilogue;
   Ready input_ready, weights_ready;
-};
-
-struct Rings {
-  Ring<kMaxPixelStages> pixels;
-  Ring<kMaxWeightStages> weights;
-};
-static_assert(sizeof(Rings) <= kBarrierBytes);
-
-struct Shared {
-  unsigned char* pixels;
-  unsigned char* weights;
-  Rings& rings;
 };
 
 // Channels vary fastest, so that the blocks that read the same pixels do so at the same time.
@@ -113,83 +98,10 @@ __device__ __forceinline__ void load_weights(const Params& p, const Shared& shar
   });
 }
 
-// One row of taps. Calls `earlier_done` once all products before this row have finished.
-template <class T, int Pixels, int Steps, class Callback>
-__device__ __forceinline__ void multiply_row(float (&sums)[Pixels / 2],
-                                             const Descriptor<kSliceBytes>& weights,
-                                             const Descriptor<kSliceBytes>& pixels, int window,
-                                             const Callback& earlier_done) {
-  const auto multiply_tap = [&](int tap) {
-    wgmma_fence();
-#pragma unroll
-    for (int k = 0; k < Steps * kStepBytes; k += kStepBytes) {
-      wgmma<T, Pixels>(sums, weights.at(tap * kTapBytes + k), pixels.at(tap * kSliceBytes + k),
-                       true);
-    }
-    wgmma_commit();
-  };
-  multiply_tap(0);
-  wgmma_wait<1>();
-  multiply_tap(1);
-  earlier_done();
-  if (window == kKernel) multiply_tap(2);
-}
-
-// Multiplies a tile. Calls `hand_over` once it has seen its last stage filled: from then on the
-// other warpgroup cannot mistake one of our phases for its own, and its start-up hides behind our
-// products.
-template <class T, int Pixels, class Callback>
-__device__ __forceinline__ void multiply(float (&sums)[Pixels / 2], const Params& p,
-                                         const Shared& shared, RingCursor& pixels,
-                                         RingCursor& weights, const Callback& hand_over) {
-  constexpr int kSliceSteps = kSliceBytes / kStepBytes;
-  const int window = p.stencil.window;
-  const int line_bytes = (kStripWidth + window - 1) * kSliceBytes;
-  const Descriptor<kSliceBytes> all_weights(shared.weights, 8 * kSliceBytes);
-  const Descriptor<kSliceBytes> all_pixels(shared.pixels, line_bytes);
-  int spent_pixels = -1;
-  int spent_weights = -1;
-  const auto release_spent = [&] {
-    shared.rings.pixels.release(spent_pixels);
-    shared.rings.weights.release(spent_weights);
-    spent_pixels = -1;
-  };
-
-  // The loops test at their ends: a path around them would make ptxas serialise the wgmmas.
-  int rows_left = p.input_planes * p.tiling.slices * window;
-  int steps_left = p.steps;
-  do {
-    Descriptor<kSliceBytes> b = all_pixels + pixels.slot * p.tiling.pixel_stage_bytes;
-    shared.rings.pixels.await_filled(pixels);
-    int row = 0;
-    do {
-      const Descriptor<kSliceBytes> a = all_weights + weights.slot * p.tiling.weight_stage_bytes;
-      shared.rings.weights.await_filled(weights);
-      if (--rows_left == 0) hand_over();
-      if (steps_left > kSliceSteps / 2) {
-        multiply_row<T, Pixels, kSliceSteps>(sums, a, b, window, release_spent);
-      } else {
-        multiply_row<T, Pixels, kSliceSteps / 2>(sums, a, b, window, release_spent);
-      }
-      if (!p.tiling.weights_stay) spent_weights = weights.slot;
-      weights.advance();
-      b = b + p.tiling.images * line_bytes;
-    } while (++row < window);
-    spent_pixels = pixels.slot;
-    pixels.advance();
-    steps_left = steps_left > kSliceSteps ? steps_left - kSliceSteps : p.steps;
-  } while (rows_left > 0);
-  wgmma_wait<0>();
-  pin_registers(sums);
-  release_spent();
-}
-
-template <class T, int Pixels>
+template <class T, int Pixels, bool Split>
 __device__ __forceinline__ void compute_tiles(const Params& p, const Shared& shared, int warp) {
   const int group = warp / kWarpsPerGroup;
-  const int slices = p.input_planes * p.tiling.slices;
-  RingCursor pixels{p.tiling.pixel_stages};
-  RingCursor weights{p.tiling.weight_stages};
+  TileProducts<Pixels> products(p.tiling, p.stencil.window, shared);
   if (p.bias.present()) await_previous_kernel();
 
   const auto tiles = static_cast<unsigned>(p.tiling.tiles);
@@ -211,20 +123,23 @@ __device__ __forceinline__ void compute_tiles(const Params& p, const Shared& sha
     pin_registers(sums);
 
     if (tile != blockIdx.x) {
-      pixels.skip(slices);
-      weights.skip(slices * p.stencil.window);
+      products.skip(p.input_planes);
       named_barrier_sync(kFirstTurnBarrier + group, kGroups * kGroupThreads);
     }
-    if (p.tiling.weights_stay) weights.lap = 0;
-    multiply<T, Pixels>(sums, p, shared, pixels, weights, [&] {
+    const auto hand_over = [&] {
       if (tile + gridDim.x >= tiles) return;
       named_barrier_arrive(kFirstTurnBarrier + 1 - group, kGroups * kGroupThreads);
-    });
+    };
+    if constexpr (Split) {
+      products.accumulate_split(sums, hand_over);
+    } else {
+      products.template accumulate<T>(sums, p.input_planes, hand_over);
+    }
     finish_tile<T, Pixels>(sums, p.epilogue, corner);
   }
 }
 
-template <class T, int Pixels>
+template <class T, int Pixels, bool Split = false>
 __global__ void __launch_bounds__(kThreads, 1) convolve_tiles(const __grid_constant__ Params p) {
 #if TNO_HOPPER_PASS
   unsigned char* const pixels = dynamic_shared_memory();
@@ -238,7 +153,7 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_tiles(const __grid_const
   __syncthreads();
 
   if (warp < kPixelWarp) {
-    compute_tiles<T, Pixels>(p, shared, warp);
+    compute_tiles<T, Pixels, Split>(p, shared, warp);
   } else if (warp == kRelayWarp) {
     await_previous_kernel();
     release_next_kernel();
@@ -250,13 +165,14 @@ __global__ void __launch_bounds__(kThreads, 1) convolve_tiles(const __grid_const
 }
 
 // The box is [row][image][column][channel], so that all lines of a tile are equally far apart.
-CUtensorMap map_pixels(const View4& image, const ConvolveTiling& tiling, int window) {
+CUtensorMap map_pixels(const View4& image, const ConvolveTiling& tiling, const Stencil& stencil) {
+  const int window = stencil.window;
   return make_tensor_map(image.data, image.dtype,
                          {{image.size.c, 1, kSliceBytes / size_of(image.dtype)},
                           {image.size.w, image.stride.w, kStripWidth + window - 1},
                           {image.size.n, image.stride.n, tiling.images},
                           {image.size.h, image.stride.h, tiling.rows + window - 1}},
-                         {kSliceBytes});
+                         {kSliceBytes, !stencil.is_split()});
 }
 
 // A thread gets rows i and i + 8 of each 16. The box deals channels 2 i and 2 i + 1 to those rows,
@@ -271,7 +187,7 @@ CUtensorMap map_weights(const Convolution& job) {
        {2, weights.row_stride, 2},
        {ceil_div(job.output.size.c, kRows), kRows * weights.row_stride, kTileChannels / kRows},
        {int64_t{job.stencil.planes} * job.stencil.taps(), weights.tap_stride, job.stencil.window}},
-      {kSliceBytes});
+      {kSliceBytes, !job.stencil.is_split()});
 }
 
 }  // namespace
@@ -280,7 +196,8 @@ void convolve(const Convolution& job, const Context& context) {
   const DType dtype = job.input.dtype;
   Params p{};
   p.stencil = job.stencil;
-  p.input_planes = job.direction == Direction::kBackward ? job.stencil.planes : 1;
+  p.input_planes =
+      job.direction == Direction::kBackward || job.stencil.is_split() ? job.stencil.planes : 1;
   p.output_planes = job.stencil.planes / p.input_planes;
   const View4 output = plane_of(job.output, 0, p.output_planes);
   const int pooled = job.pool ? 2 : 1;
@@ -290,17 +207,19 @@ void convolve(const Convolution& job, const Context& context) {
                                p.input_planes, p.output_planes, job.pool},
                               context.gpu);
   for (int plane = 0; plane < p.input_planes; ++plane) {
-    p.input[plane] =
-        map_pixels(plane_of(job.input, plane, p.input_planes), p.tiling, job.stencil.window);
+    p.input[plane] = map_pixels(plane_of(job.input, plane, p.input_planes), p.tiling, job.stencil);
   }
   p.weights = map_weights(job);
-  p.steps = static_cast<int>(ceil_div(job.input.size.c * size_of(dtype), kStepBytes));
   p.bias = job.bias;
   p.epilogue = {output, job.positions, job.activation, job.pool, p.tiling.images};
   p.input_ready = job.input_ready;
   p.weights_ready = job.weights_ready;
 
   const LaunchShape shape{static_cast<unsigned>(p.tiling.blocks), kThreads, p.tiling.shared_bytes};
+  if (job.stencil.is_split()) {
+    if (p.tiling.pixels == 128) return launch<convolve_tiles<float, 128, true>>(context, shape, p);
+    return launch<convolve_tiles<float, 64, true>>(context, shape, p);
+  }
   with_element(dtype, [&](auto tag) {
     using T = decltype(tag);
     switch (p.tiling.pixels) {

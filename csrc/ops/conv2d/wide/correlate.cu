@@ -16,7 +16,7 @@ namespace tno::conv2d::wide {
 namespace {
 
 struct Params {
-  CUtensorMap input;
+  CUtensorMap input[kSplitPlanes];
   CUtensorMap gradient[kMaxPlanes];
   Partials partials;
   int64_t in_channels;
@@ -47,7 +47,7 @@ struct PatchCursor {
   }
 };
 
-template <class T, int Window, int Width>
+template <class T, int Window, int Width, bool Split>
 class Correlator {
  public:
   static constexpr int kLoaderWarp = Window * kWarpsPerGroup;
@@ -95,11 +95,11 @@ class Correlator {
   }
 
  private:
-  using Patch = GradientPatch<T, Width>;
+  using Patch = GradientPatch<T, Width, Split>;
   static constexpr bool kTf32 = Patch::kTransposed;
   static constexpr int kN = Window * Width;
   // With an even share, 128 a thread, there is no room for A beside the sums.
-  static constexpr bool kShortOfRegisters = kTf32 && kN == 192;
+  static constexpr bool kShortOfRegisters = kTf32 && (kN == 192 || Split);
   static constexpr int kInputRowBytes = (kStripWidth + Window - 1) * kSliceBytes;
 
   __device__ __forceinline__ unsigned char* stage(const RingCursor& at) const {
@@ -108,7 +108,8 @@ class Correlator {
 
   __device__ __forceinline__ void load() {
     const CUtensorMap* gradient = &p_.gradient[plane_];
-    prefetch_tensor_map(&p_.input);
+    const CUtensorMap* input = &p_.input[Split ? plane_ : 0];
+    prefetch_tensor_map(input);
     prefetch_tensor_map(gradient);
     await_data(p_.ready);
     const int pad_top = p_.partials.stencil.pad_top[plane_];
@@ -126,7 +127,7 @@ class Correlator {
       box_load(stage(at) + tiling_.gradient_offset(), gradient,
                {out_block_ * Width, column, row + pad_top - (Window - 1), image}, filled);
       for (int box = 0; box < kBoxes; ++box) {
-        box_load(stage(at) + box * tiling_.input_box_stride(), &p_.input,
+        box_load(stage(at) + box * tiling_.input_box_stride(), input,
                  {in_block_ * kTileChannels + box * kBoxChannels, column - pad_left, row, image},
                  filled);
       }
@@ -136,7 +137,7 @@ class Correlator {
   }
 
   __device__ __forceinline__ void visit_gradient(int warp, bool sums_bias) {
-    Patch visitor;
+    Patch visitor(plane_ == 0);
     RingCursor at{tiling_.stages};
     PatchCursor patch(first_patch_, tiling_);
     for (int i = 0; i < patches_; ++i, at.advance(), patch.advance(tiling_)) {
@@ -186,7 +187,10 @@ class Correlator {
   }
 
   // A thread takes two neighbouring channels of two neighbouring pixels, without bank conflicts.
-  __device__ __forceinline__ void multiply_tf32(float (&sums)[kN / 2], int warp) {
+  // `Product` is float, or bfloat16 for pairs of corrections. Calls `patch_done` after each patch.
+  template <class Product, class Callback>
+  __device__ __forceinline__ void multiply_words(float (&sums)[kN / 2], int warp,
+                                                 const Callback& patch_done) {
     const int channel_bytes = warp % kWarpsPerGroup * 64 + lane_index() / 4 * 8;
     const int first = channel_bytes / kSliceBytes * tiling_.input_box_stride() +
                       (warp / kWarpsPerGroup + lane_index() % 4 * 2) * kSliceBytes +
@@ -196,7 +200,7 @@ class Correlator {
     for (int i = 0; i < patches_; ++i, at.advance()) {
       int offset = first + at.slot * tiling_.stage_bytes;
       auto b = gradients + at.slot * tiling_.stage_bytes;
-      const auto multiply_two_rows = [&](uint32_t(&a)[2][4]) {
+      const auto multiply_two_rows = [&](uint32_t (&a)[2][4]) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const int pixel = offset + j / 2 * kInputRowBytes + j % 2 * kSliceBytes;
@@ -206,8 +210,8 @@ class Correlator {
           a[j / 2][j % 2 * 2 + 1] = channels.y;
         }
         wgmma_fence();
-        wgmma_from_registers<kN>(sums, a[0], b.at(0), true);
-        wgmma_from_registers<kN>(sums, a[1], b.at(Patch::kRowBytes), true);
+        wgmma_from_registers<kN, Product>(sums, a[0], b.at(0), true);
+        wgmma_from_registers<kN, Product>(sums, a[1], b.at(Patch::kRowBytes), true);
         wgmma_commit();
         offset += 2 * kInputRowBytes;
         b = b + 2 * Patch::kRowBytes;
@@ -225,14 +229,33 @@ class Correlator {
       }
       wgmma_wait<0>();
       barriers_.ring.release(at.slot);
+      patch_done();
     }
   }
 
   __device__ __forceinline__ void multiply(int warp) {
     float sums[kN / 2] = {};
     pin_registers(sums);
-    if constexpr (kTf32) {
-      multiply_tf32(sums, warp);
+    if constexpr (Split) {
+      // The tensor cores truncate as they add, so the large terms leave them after every patch.
+      float part[kN / 2] = {};
+      const auto promote = [&] {
+        pin_registers(part);
+#pragma unroll
+        for (int i = 0; i < kN / 2; ++i) {
+          sums[i] += part[i];
+          part[i] = 0;
+        }
+        pin_registers(part);
+      };
+      pin_registers(part);
+      if (plane_ == 0) {
+        multiply_words<__nv_bfloat16>(part, warp, promote);
+      } else {
+        multiply_words<float>(part, warp, promote);
+      }
+    } else if constexpr (kTf32) {
+      multiply_words<float>(sums, warp, [] {});
     } else {
       multiply_16_bit(sums, warp);
     }
@@ -259,11 +282,11 @@ class Correlator {
   int first_patch_, patches_;
 };
 
-template <class T, int Window, int Width>
-__global__ void __launch_bounds__(Correlator<T, Window, Width>::kThreads, 1)
+template <class T, int Window, int Width, bool Split>
+__global__ void __launch_bounds__(Correlator<T, Window, Width, Split>::kThreads, 1)
     correlate_patches(const __grid_constant__ Params p) {
 #if TNO_HOPPER_PASS
-  Correlator<T, Window, Width>(p).run();
+  Correlator<T, Window, Width, Split>(p).run();
 #endif
 }
 
@@ -276,23 +299,26 @@ CUtensorMap map_patches(const View4& image, const Dims4& box, const BoxFormat& f
                          format);
 }
 
-template <class T, int Window, int Width>
+template <class T, int Window, int Width, bool Split = false>
 void launch_correlator(Params& p, const View4& input, const View4& gradient,
                        const Context& context) {
   const GradientTiling& tiling = p.partials.tiling;
   const int planes = p.partials.stencil.planes;
-  p.input = map_patches(input, {1, kSliceBytes / sizeof(T), tiling.rows, kStripWidth + Window - 1},
-                        {kSliceBytes});
+  for (int plane = 0; plane < (Split ? planes : 1); ++plane) {
+    p.input[plane] = map_patches(
+        plane_of(input, plane, kSplitPlanes),
+        {1, kSliceBytes / sizeof(T), tiling.rows, kStripWidth + Window - 1}, {kSliceBytes, !Split});
+  }
   for (int plane = 0; plane < planes; ++plane) {
     // Not rounded on the way in: the bias gradient sums the exact values.
     p.gradient[plane] = map_patches(
         plane_of(gradient, plane, planes), {1, Width, tiling.rows + Window - 1, kStripWidth},
         {.swizzle_bytes = GradientPatch<T, Width>::kSwizzleBytes, .round_to_tf32 = false});
   }
-  launch<correlate_patches<T, Window, Width>>(
+  launch<correlate_patches<T, Window, Width, Split>>(
       context,
-      {static_cast<unsigned>(tiling.tiles * tiling.splits), Correlator<T, Window, Width>::kThreads,
-       tiling.shared_bytes},
+      {static_cast<unsigned>(tiling.tiles * tiling.splits),
+       Correlator<T, Window, Width, Split>::kThreads, tiling.shared_bytes},
       p);
 }
 
@@ -316,6 +342,14 @@ Partials correlate(const View4& input, const View4& gradient, const Stencil& ste
                 with_bias ? sums + weight_count : nullptr};
   p.in_channels = input.size.c;
   p.ready = ready;
+  if (stencil.is_split()) {
+    launch_correlator<float, 3, 32, true>(p, input, gradient, context);
+    // To the final sum, the two planes are just twice as many splits.
+    p.partials.stencil.planes = 1;
+    p.partials.tiling.tiles /= kSplitPlanes;
+    p.partials.tiling.splits *= kSplitPlanes;
+    return p.partials;
+  }
   with_element(input.dtype, [&](auto tag) {
     using T = decltype(tag);
     if (stencil.window == 2) return launch_correlator<T, 2, 64>(p, input, gradient, context);

@@ -8,18 +8,21 @@
 #include "core/element.cuh"
 #include "mma/descriptor.cuh"
 #include "mma/ring.cuh"
+#include "mma/split.cuh"
 #include "ops/conv2d/wide/kernels.h"
 #include "ptx/mma_sync.cuh"
 
 namespace tno::conv2d::wide {
 
-template <class T, int Width>
+template <class T, int Width, bool Split = false>
 class GradientPatch {
  public:
   static constexpr bool kTransposed = std::is_same_v<T, float>;
   static constexpr int kPixelBytes = Width * sizeof(T);
   static constexpr int kRowBytes = kStripWidth * kPixelBytes;
   static constexpr int kSwizzleBytes = kTransposed ? 0 : kPixelBytes;
+
+  __device__ __forceinline__ explicit GradientPatch(bool corrections) : corrections_(corrections) {}
 
   // Each of the kBiasWarps warps takes a share. Rows before `first_own_row` are halo: another patch
   // counts them.
@@ -49,7 +52,11 @@ class GradientPatch {
 
   __device__ __forceinline__ void add(const Vector<T>& pixel) {
 #pragma unroll
-    for (int i = 0; i < kLaneChannels; ++i) sums_[i] += static_cast<float>(pixel.values[i]);
+    for (int i = 0; i < kLaneChannels; ++i) {
+      const auto value = static_cast<float>(pixel.values[i]);
+      sums_[i] +=
+          Split && corrections_ ? low_part_of<Side::kColumns>(__float_as_uint(value)) : value;
+    }
   }
 
   __device__ __forceinline__ void sum(const unsigned char* patch, int rows, int first_own_row,
@@ -85,7 +92,8 @@ class GradientPatch {
         Vector<float> channel;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          channel.values[i] = __uint_as_float(round_to_tf32(pixels[i].values[j]));
+          const float value = pixels[i].values[j];
+          channel.values[i] = Split ? value : __uint_as_float(round_to_tf32(value));
         }
         const int column = j * kPixelLanes + quad;
         vectors[column / 8 * 16 + parity * 8 + column % 8] = channel;
@@ -96,6 +104,7 @@ class GradientPatch {
     }
   }
 
+  bool corrections_;
   float sums_[kLaneChannels] = {};
 };
 

@@ -22,7 +22,11 @@ struct TapMatrices {
 
 enum class Direction : uint8_t { kForward, kBackward };
 
-// Converts and folds the weights; for kBackward, also transposes them and reverses the taps.
+// Returns the first of a dense float32 tensor's two planes. Tensors that are to be multiplied must
+// be split in opposite directions.
+View4 split_values(const View4& dense, Direction direction, const Context& context);
+
+// Converts, folds or splits the weights; for kBackward, also transposes them and reverses the taps.
 TapMatrices pack_weights(const View4& weight, DType dtype, const Stencil& stencil,
                          Direction direction, const Context& context);
 

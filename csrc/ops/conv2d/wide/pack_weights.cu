@@ -95,7 +95,7 @@ TapMatrices pack_weights(const View4& weight, DType dtype, const Stencil& stenci
     std::swap(p.from.size.n, p.from.size.c);
     std::swap(p.from.stride.n, p.from.stride.c);
   }
-  p.taps.size = stencil.planes * stencil.taps();
+  p.taps.size = (stencil.is_folded() ? kMaxPlanes : 1) * stencil.taps();
   p.rows.size = round_up(p.from.size.n, TapMatrices::kRowMultiple);
   p.columns.size = p.from.size.c / kColumns;
   p.to = channels_last_view(nullptr, dtype, {p.taps.size, 1, p.rows.size, p.from.size.c});
@@ -106,10 +106,13 @@ TapMatrices pack_weights(const View4& weight, DType dtype, const Stencil& stenci
     with_element(dtype, [&](auto to) {
       using From = decltype(from);
       using To = decltype(to);
-      if (stencil.planes == 1) return launch<pack<From, To, false>>(context, shape, p);
+      if (!stencil.is_folded()) return launch<pack<From, To, false>>(context, shape, p);
       return launch<pack<From, To, true>>(context, shape, p);
     });
   });
+  if (stencil.is_split()) {
+    p.to = split_values(p.to, p.reverse ? Direction::kForward : Direction::kBackward, context);
+  }
   return {p.to.data, p.to.stride.h, p.to.stride.n};
 }
 

@@ -95,7 +95,7 @@ __device__ __forceinline__ void sum_weights(const Params& p, unsigned warp, int 
   const int warp_channel = in_block * kTileChannels + thread / kWarpThreads * 16;
   if (warp_channel >= gradient.size.c) return;
 
-  const bool folded = Sharers == kMaxPlanes && stencil.planes > 1;
+  const bool folded = Sharers == kMaxPlanes && stencil.is_folded();
   const int plane = folded ? sharer : 0;
   const int tap_row = folded ? folded_tap(plane / 2, r) : r;
   const int tap_column = folded ? folded_tap(plane % 2, s) : s;
@@ -170,7 +170,7 @@ void sum_partials(const Partials& partials, const View4& grad_weight, const View
                   Ready ready, const Context& context) {
   const Params p{partials, grad_weight, grad_bias, ready};
   const int splits = partials.tiling.splits;
-  if (partials.stencil.planes > 1 || splits > 2 * kManyLoads) {
+  if (partials.stencil.is_folded() || splits > 2 * kManyLoads) {
     launch_sum<kMaxPlanes, kManyLoads>(p, context);
   } else if (splits > kFewLoads) {
     launch_sum<1, kManyLoads>(p, context);

@@ -59,6 +59,7 @@ ConvolveTiling lay_out(const ConvolveShape& shape, int pixels, int images, const
   t.tiles = weight_sets * t.strips * t.bands * t.image_groups;
   t.blocks = std::min(t.tiles, gpu.multiprocessors);
   t.slices = blocks_of(shape.in_channels * size_of(shape.dtype), kSliceBytes);
+  t.steps = blocks_of(shape.in_channels * size_of(shape.dtype), kStepBytes);
 
   const int halo = shape.window - 1;
   t.pixel_box_bytes = (t.rows + halo) * images * (kStripWidth + halo) * kSliceBytes;
@@ -77,9 +78,8 @@ ConvolveTiling lay_out(const ConvolveShape& shape, int pixels, int images, const
 
 double estimate(const ConvolveShape& shape, const ConvolveTiling& t) {
   const int taps = shape.window * shape.window;
-  const int steps = blocks_of(shape.in_channels * size_of(shape.dtype), kStepBytes);
   const double slice_bytes = t.pixel_box_bytes + (t.weights_stay ? 0 : taps * kTapBytes);
-  const double tile = cycles_for(steps * taps, t.pixels, t.slices * slice_bytes);
+  const double tile = cycles_for(t.steps * taps, t.pixels, t.slices * slice_bytes);
   // Nothing hides a block's first load or its last store.
   const double ends =
       t.pixel_box_bytes / kLoadRate + t.pixels * kTileChannels * size_of(shape.dtype) / kStoreRate;
@@ -147,6 +147,8 @@ ConvolveTiling tile_convolution(const ConvolveShape& shape, const GpuInfo& gpu) 
   Cheapest<ConvolveTiling> cheapest;
   // 224 pixels suit the images of 7 * 2^k pixels that ImageNet networks have.
   for (const int pixels : {256, 224, 128, 64}) {
+    // Split products need a second set of sums.
+    if (shape.input_planes == kSplitPlanes && pixels > kMaxSmallTile) continue;
     for (int images = 1; images <= kMaxTileImages; images *= 2) {
       const ConvolveTiling tiling = lay_out(shape, pixels, images, gpu);
       if (shape.pool && tiling.rows % 2 != 0) continue;
@@ -161,6 +163,7 @@ GradientTiling tile_weight_gradient(const GradientShape& shape, const GpuInfo& g
   constexpr int kMinStages = 3;
   Cheapest<GradientTiling> cheapest;
   for (const int width : {64, 32}) {
+    if (width == 64 && shape.planes == kSplitPlanes) continue;
     if (width == 32 && shape.window != kKernel) continue;
     for (int rows = kMaxRows; rows > 0; rows -= 2) {
       const GradientTiling tiling = lay_out(shape, width, rows, gpu);

@@ -27,6 +27,7 @@ struct ConvolveTiling {
   int channel_blocks, strips, bands, image_groups;
   int tiles, blocks;
   int slices;  // Of the input channels, in each input plane.
+  int steps;   // The wgmmas that span those channels.
   int pixel_box_bytes, pixel_stage_bytes;
   int weight_stage_bytes;  // One row of taps.
   int pixel_stages, weight_stages;

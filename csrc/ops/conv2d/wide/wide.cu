@@ -9,8 +9,14 @@ namespace {
 using wide::Direction;
 
 bool needs_packing(const Problem& problem, const View4& weight) {
-  return problem.fusion.upsample || weight.dtype != problem.dtype || !is_channels_last(weight) ||
-         !is_vector_aligned(weight.data) || weight.size.n % wide::TapMatrices::kRowMultiple != 0;
+  return problem.fusion.upsample || problem.strict || weight.dtype != problem.dtype ||
+         !is_channels_last(weight) || !is_vector_aligned(weight.data) ||
+         weight.size.n % wide::TapMatrices::kRowMultiple != 0;
+}
+
+View4 operand(const Problem& problem, const View4& image, Direction direction,
+              const Context& context) {
+  return problem.strict ? split_values(image, direction, context) : image;
 }
 
 Ready ready_if(bool condition) { return condition ? Ready::kAlready : Ready::kAfterPrevious; }
@@ -20,11 +26,12 @@ Ready ready_if(bool condition) { return condition ? Ready::kAlready : Ready::kAf
 void wide_forward(const Problem& problem, const Forward& tensors, const Context& context) {
   const wide::Stencil stencil = wide::stencil_of(problem);
   const View4& weight = tensors.weight;
+  const View4 input = operand(problem, tensors.input, Direction::kForward, context);
   const bool pack = needs_packing(problem, weight);
   const wide::TapMatrices weights =
       pack ? pack_weights(weight, problem.dtype, stencil, Direction::kForward, context)
            : wide::TapMatrices{weight.data, weight.stride.n, weight.stride.w};
-  wide::convolve({.input = tensors.input,
+  wide::convolve({.input = input,
                   .output = tensors.output,
                   .stencil = stencil,
                   .direction = Direction::kForward,
@@ -44,20 +51,23 @@ void wide_backward(const Problem& problem, const Backward& tensors, const Contex
   const bool for_input = tensors.grad_input.present();
   const bool for_parameters = tensors.grad_weight.present() || tensors.grad_bias.present();
 
+  const View4 gradient = operand(problem, tensors.grad_output, Direction::kBackward, context);
+  // The bias gradient rides along with the first block of input channels, and needs no other.
+  View4 input =
+      for_parameters ? operand(problem, tensors.input, Direction::kForward, context) : View4{};
+  if (!tensors.grad_weight.present()) input.size.c = 1;
+
   wide::TapMatrices weights{};
   wide::Partials partials{};
   if (for_input) {
     weights = pack_weights(tensors.weight, problem.dtype, stencil, Direction::kBackward, context);
   }
   if (for_parameters) {
-    // The bias gradient rides along with the first block of input channels, and needs no other.
-    View4 input = tensors.input;
-    if (!tensors.grad_weight.present()) input.size.c = 1;
-    partials = correlate(input, tensors.grad_output, stencil, tensors.grad_bias.present(),
-                         ready_if(for_input), context);
+    partials = correlate(input, gradient, stencil, tensors.grad_bias.present(), ready_if(for_input),
+                         context);
   }
   if (for_input) {
-    wide::convolve({.input = tensors.grad_output,
+    wide::convolve({.input = gradient,
                     .output = tensors.grad_input,
                     .stencil = reversed(stencil),
                     .direction = Direction::kBackward,
