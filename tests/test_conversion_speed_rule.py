@@ -64,7 +64,7 @@ def test_float64_stays_with_torch():
 
 
 def test_the_tf32_switch_is_read_on_every_call(monkeypatch):
-    model, image = tno.convert(conv()), torch.rand(1, 8, 16, 16)
+    model, image = tno.convert(nn.Conv2d(8, 3, 3, padding=1)), torch.rand(1, 8, 16, 16)
     assert tno.explain(model, image).rows[0].runs_on == "conv_block"
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     assert tno.explain(model, image).rows[0].runs_on == "torch"
