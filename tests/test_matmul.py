@@ -79,6 +79,7 @@ def test_float32_keeps_the_bits_that_tf32_drops(device, depth, rows, columns):
 @pytest.mark.parametrize(
     ("a_shape", "b_shape"),
     [
+        ((5,), (5, 4)),
         ((5,), (2, 3, 5, 4)),
         ((2, 3, 4, 5), (5,)),
         ((1, 4, 5), (5, 6)),
@@ -90,11 +91,12 @@ def test_float32_keeps_the_bits_that_tf32_drops(device, depth, rows, columns):
         ((0,), (0,)),
     ],
 )
-def test_shapes_and_gradients_are_torchs(device, backend, a_shape, b_shape):
+def test_shapes_and_gradients_are_torchs(device, backend, a_shape, b_shape, capfd):
     leaves = [whole(*shape, device=device).requires_grad_() for shape in (a_shape, b_shape)]
     ours, theirs = tno.matmul(*leaves, backend=backend), torch.matmul(*leaves)
     grad = whole(*theirs.shape, device=device)
     assert ours.is_contiguous()
+    assert "resized" not in capfd.readouterr().err
     torch.testing.assert_close(
         (ours, *torch.autograd.grad(ours, leaves, grad)),
         (theirs, *torch.autograd.grad(theirs, leaves, grad)),

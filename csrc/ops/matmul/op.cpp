@@ -94,6 +94,10 @@ Tensor with_whole_batch(const Tensor& operand, at::IntArrayRef batch) {
 
 // BLAS may round a 16-bit sum as it goes, so those are computed in float32.
 void multiply_with_blas(const Tensor& a, const Tensor& b, Tensor& output) {
+  if (a.dim() == 1 && b.dim() == 2) {  // matmul_out would resize the output to a row, and warn.
+    Tensor row = output.unsqueeze(0);
+    return multiply_with_blas(a.unsqueeze(0), b, row);
+  }
   if (output.element_size() > 2) {
     at::matmul_out(output, a, b);
     return;
