@@ -16,6 +16,13 @@ def shifted(tensor, elements):
     return buffer.as_strided(tensor.shape, tensor.stride(), elements).copy_(tensor)
 
 
+def view_of_nans(tensor, strides, offset):
+    """The same values with NaN all around them, so that a stray read shows."""
+    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
+    buffer = tensor.new_full((offset + extent + 17,), float("nan"))
+    return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
 def layouts(image):
     """The image's values in both memory formats: dense, misaligned, and as a slice of more."""
     n, c, h, w = image.shape

@@ -4,17 +4,11 @@ import pytest
 import torch
 from generic import assert_accurate, default_precision, default_trial, each_backend
 from generic import each_differentiable_example as each_example
+from layouts import view_of_nans
 
 from torch_naive_ops.checking import Trial
 from torch_naive_ops.checking.trial import lay_out
 from torch_naive_ops.table import PRECISIONS
-
-
-def view_of_nans(tensor, strides, offset):
-    """The same values with NaN all around them, so that a stray read shows."""
-    extent = sum((size - 1) * stride for size, stride in zip(tensor.shape, strides, strict=True))
-    buffer = tensor.new_full((offset + extent + 17,), float("nan"))
-    return buffer.as_strided(tensor.shape, strides, offset).copy_(tensor)
 
 
 def misaligned(tensor):
