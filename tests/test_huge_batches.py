@@ -1,0 +1,77 @@
+"""Every op on more images than a grid has rows, and on more elements than an int can count."""
+
+import math
+
+import pytest
+import torch
+from generic import DIFFERENTIABLE, assert_accurate, default_precision
+from layouts import require_gpu_memory
+
+from torch_naive_ops.checking import Trial
+from torch_naive_ops.table import OPS, PRECISIONS
+
+BATCHED = ("input", "target")
+
+
+def examples_of(ops):
+    """Those that keep the batch in their output."""
+    return [
+        pytest.param(op, sample, id=f"{op.name}-{index}")
+        for op in ops
+        for index, sample in enumerate(op.examples)
+        if op.name != "mse_loss" or sample.options.get("reduction") == "none"
+    ]
+
+
+def after_zeros(tensor, batch):
+    """A batch that ends with the tensor, in the tensor's layout."""
+    strides = (math.prod(tensor.shape[1:]), *tensor.stride()[1:])
+    like = {"dtype": tensor.dtype, "device": tensor.device}
+    longer = torch.empty_strided((batch, *tensor.shape[1:]), strides, **like).zero_()
+    longer[-len(tensor) :] = tensor
+    return longer
+
+
+def assert_right_at_the_end_of(batch, trial, backend):
+    """Only the trial's own images, which come last, get a gradient."""
+    count = len(trial.grad_output)
+    leaves = {
+        name: (after_zeros(tensor, batch) if name in BATCHED else tensor).detach()
+        for name, tensor in trial.tensors.items()
+    }
+    if trial.op.name == "reciprocal":
+        leaves["input"][:-count] = 1
+    with trial.precision.active():
+        tensors = [leaf.requires_grad_() for leaf in leaves.values()]
+        output = trial.op.function(*tensors, **trial.sample.options, backend=backend)
+        gradients = torch.autograd.grad(output, tensors, after_zeros(trial.grad_output, batch))
+    assert not output.detach().amax().isnan()
+    results = {"output": output.detach()[-count:]}
+    for name, gradient in zip(leaves, gradients, strict=True):
+        if name in BATCHED:
+            assert not gradient[:-count].any()
+        results[f"{name} gradient"] = gradient[-count:] if name in BATCHED else gradient
+    assert_accurate(trial, results)
+
+
+@pytest.mark.parametrize(("op", "sample"), examples_of(DIFFERENTIABLE))
+def test_a_batch_of_more_than_65535(op, sample, cuda):
+    trial = Trial(op, sample, default_precision(op, cuda), cuda, whole=op.whole_numbers(sample))
+    # A naive weight gradient sums the whole batch in one thread, so one example must do.
+    for backend in ["auto", "naive"] if sample is op.examples[0] else ["auto"]:
+        assert_right_at_the_end_of(65_600, trial, backend)
+
+
+# The other ops have such a test beside their own.
+@pytest.mark.parametrize(
+    ("op", "sample"), examples_of([OPS[name] for name in ("conv2d", "conv_block", "relu")])
+)
+def test_more_than_2_to_the_31_elements(op, sample, cuda):
+    trial = Trial(op, sample, PRECISIONS["bfloat16"], cuda, whole=op.whole_numbers(sample))
+    if reason := trial.tuned_refusal():
+        pytest.skip(f"a naive weight gradient would take minutes, and {reason}")
+    require_gpu_memory(24)
+    largest_image = max(trial.tensors["input"][0].numel(), trial.grad_output[0].numel())
+    if sample.options.get("pool"):  # Count the image before the pool.
+        largest_image = len(trial.tensors["weight"]) * trial.tensors["input"][0, 0].numel()
+    assert_right_at_the_end_of(2**31 // largest_image + 3, trial, "tuned")
