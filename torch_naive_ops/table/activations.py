@@ -112,7 +112,8 @@ def _torch_activation(
         options = {"softmax": (-1,), "leaky_relu": (negative_slope,)}.get(name, ())
         return input.clone() if name == "identity" else getattr(F, name)(input, *options)
     if name == "tanh":
-        return 1 - input.tanh().square()
+        output = input.tanh()
+        return 1 - output * output  # square() is a pow, which autocast would run in float32.
     return input.sigmoid() * (1 - input.sigmoid())
 
 

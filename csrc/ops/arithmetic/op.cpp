@@ -10,6 +10,7 @@
 #include "binding/broadcast.h"
 #include "binding/map.h"
 #include "binding/op.h"
+#include "binding/precision.h"
 #include "ops/arithmetic/cpu.h"
 #include "ops/arithmetic/formula.h"
 #include "ops/rearrange/op.h"
@@ -258,9 +259,11 @@ struct MulBackward : torch::autograd::Function<MulBackward> {
 
 // The public ops
 
+// torch's autocast runs reciprocal in float32 on CUDA, and leaves it alone on the CPU.
 template <Kind kKind>
 Tensor of_one(const Tensor& a, string_view backend) {
-  return call<unary_kernel>(a, name_of(kKind), 0.0, backend);
+  const bool widens = kKind == Kind::kReciprocal && a.is_cuda();
+  return call<unary_kernel>(widens ? autocast_to(at::kFloat, a) : a, name_of(kKind), 0.0, backend);
 }
 
 template <Kind kKind>
