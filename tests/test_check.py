@@ -59,8 +59,10 @@ def wrong_dtype(*tensors, **options):
     ],
 )
 def test_a_wrong_kernel_fails_every_row(kernel, culprit, device):
-    rows = rows_of(with_function("conv2d", kernel), device)
-    assert len(rows) == 2
+    op = with_function("conv2d", kernel)
+    rows = rows_of(op, device)  # One for each kernel family of each backend.
+    assert len({row.backend for row in rows}) == 2
+    assert sum(row.samples for row in rows) == 2 * len(op.samples)
     for row in rows:
         assert not row.passed
         assert culprit in row.problems[0]

@@ -203,12 +203,18 @@ def conv_precision():
     switch.fp32_precision = before
 
 
+def telltale_layer(device):
+    """Its family shows the precision: the thin kernels take TF32, but not strict float32."""
+    return place(layer(1, 3, 8, 4, 4), device, torch.float32)
+
+
 @pytest.mark.parametrize(
-    ("forward", "backward", "family"), [("tf32", "ieee", "wide"), ("ieee", "tf32", "portable")]
+    ("forward", "backward", "family"),
+    [("tf32", "ieee", "thin_input"), ("ieee", "tf32", "portable")],
 )
 def test_backward_keeps_the_forwards_precision(cuda, conv_precision, forward, backward, family):
     require_tuned_convolutions()
-    input, weight, _ = place(layer(1, 8, 8, 4, 4), cuda, torch.float32)
+    input, weight, _ = telltale_layer(cuda)
     with kernel_log() as families:
         conv_precision.fp32_precision = forward
         output = ours(input, weight.requires_grad_())
@@ -220,11 +226,11 @@ def test_backward_keeps_the_forwards_precision(cuda, conv_precision, forward, ba
 def test_a_compiled_graph_follows_the_precision_switch(cuda, conv_precision):
     require_tuned_convolutions()
     compiled = torch.compile(ours, backend="aot_eager", fullgraph=True)
-    tensors = place(layer(1, 8, 8, 4, 4), cuda, torch.float32)
+    tensors = telltale_layer(cuda)
     with kernel_log() as families:
         for conv_precision.fp32_precision in ("tf32", "ieee"):
             compiled(*tensors)
-    assert families == ["wide", "portable"]
+    assert families == ["thin_input", "portable"]
 
 
 @pytest.mark.skipif(_C.build_info()["cuda"] is None, reason="built without CUDA")
