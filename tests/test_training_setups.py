@@ -199,15 +199,20 @@ def memory_in_use(device):
 
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33")
 def test_many_steps_do_not_grow_memory(device):
-    steps = 10_000 if device == "cuda" else 2_000
+    """A leak grows the heap in every window; a buffer that a library takes once, in only one.
+
+    Each window is as long as all that came before, so a container that doubles grows in each too.
+    """
+    warm_up = 2_000 if device == "cuda" else 300
+    windows = [warm_up, 2 * warm_up, 4 * warm_up]
     model, batches = converted_autoencoder(device), [images(device, 1, 4, 4)]
     optimizer = tno.optim.Adam(model.parameters())
-    train(model, optimizer, batches, steps // 10)
-    before = memory_in_use(device)
-    train(model, optimizer, batches, steps)
-    heap, blocks, on_gpu = (
-        now - then for now, then in zip(memory_in_use(device), before, strict=True)
-    )
-    assert heap < 24 * steps  # malloc's smallest chunk has 32 bytes.
-    assert blocks < steps / 2
-    assert on_gpu <= 0
+    readings = []
+    for steps in (warm_up, *windows):
+        train(model, optimizer, batches, steps)
+        readings.append(memory_in_use(device))
+    heap, blocks, on_gpu = zip(*readings, strict=True)
+    heap_per_step = [(heap[i + 1] - heap[i]) / steps for i, steps in enumerate(windows)]
+    assert min(heap_per_step) < 24  # malloc's smallest chunk has 32 bytes.
+    assert blocks[-1] - blocks[0] < sum(windows) / 2
+    assert on_gpu[-1] <= on_gpu[0]
