@@ -346,6 +346,7 @@ def test_capturing_the_first_step_is_refused(cuda):
             optimizer.step()
 
 
+@pytest.mark.huge
 @pytest.mark.parametrize("backend", ["naive", "tuned"])
 def test_more_than_2_to_the_31_elements(cuda, backend):
     require_gpu_memory(34)

@@ -154,6 +154,7 @@ def test_special_values(device, dtype):
         assert_same(slope, input.new_tensor([nan, 0, -0.25, -inf, -inf, -0.25, 0]))
 
 
+@pytest.mark.huge
 def test_more_than_2_to_the_31_elements(cuda):
     require_gpu_memory(14)
     a = torch.zeros(2**21 + 1, 1_025, dtype=torch.float16, device=cuda)

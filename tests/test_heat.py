@@ -180,6 +180,7 @@ def test_memory_does_not_grow_with_the_steps(cuda):
     assert peak(5000) <= peak(100)
 
 
+@pytest.mark.huge
 @pytest.mark.parametrize("backend", ["naive", "halo", "tile", "tuned"])
 def test_more_than_2_to_the_31_cells(cuda, backend):
     require_gpu_memory(30)

@@ -62,6 +62,7 @@ def test_a_batch_of_more_than_65535(op, sample, cuda):
         assert_right_at_the_end_of(65_600, trial, backend)
 
 
+@pytest.mark.huge
 # The other ops have such a test beside their own.
 @pytest.mark.parametrize(
     ("op", "sample"), examples_of([OPS[name] for name in ("conv2d", "conv_block", "relu")])

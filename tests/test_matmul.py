@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from generic import each_backend
+from layouts import require_gpu_memory
 
 import torch_naive_ops as tno
 from torch_naive_ops.checking import kernel_log
@@ -188,11 +189,11 @@ def test_a_batch_of_more_than_65535(cuda, shape):
     )
 
 
+@pytest.mark.huge
 @pytest.mark.parametrize(("depth", "columns"), [(1024, 8), (1024, 1), (8, 1024)])
 def test_more_than_2_to_the_31_elements(hopper, depth, columns):
     rows = 2**21 + 70
-    if torch.cuda.mem_get_info()[0] < 6 * 2**30:
-        pytest.skip("needs 6 GiB of free GPU memory")
+    require_gpu_memory(6)
     like = {"device": hopper, "dtype": torch.bfloat16}
     a, b = torch.zeros(rows, depth, **like), whole(depth, columns, **like)
     a[-100:] = whole(100, depth, **like)

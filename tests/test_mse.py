@@ -186,6 +186,7 @@ def test_concurrent_streams_and_graphs_give_the_same_bits(cuda):
         assert_same(torch.stack(results), loss.expand(30))
 
 
+@pytest.mark.huge
 def test_more_than_2_to_the_31_elements(cuda):
     require_gpu_memory(18)
     target = torch.zeros(2**31 + 9, device=cuda, dtype=torch.float16)

@@ -142,6 +142,7 @@ def test_no_grid_dimension_overflows(cuda, shape):
         assert_same(torch.autograd.grad(output.sum(), x)[0].cpu(), on_cpu.grad)
 
 
+@pytest.mark.huge
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last], ids=str)
 def test_more_than_2_to_the_31_elements(cuda, memory_format):
     require_gpu_memory(24)

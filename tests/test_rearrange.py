@@ -60,6 +60,7 @@ def test_insert_reads_a_view_of_a_as_it_was(device):
         assert_same(a, before)
 
 
+@pytest.mark.huge
 def test_more_than_2_to_the_31_elements(cuda):
     require_gpu_memory(10)
     a = torch.zeros(46_341, 46_343, dtype=torch.float16, device=cuda)

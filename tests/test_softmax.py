@@ -102,6 +102,7 @@ def test_the_module_guesses_a_missing_dim_as_torchs_does(device):
     torch.testing.assert_close(output, input.softmax(0))
 
 
+@pytest.mark.huge
 def test_more_than_2_to_the_31_elements(cuda):
     require_gpu_memory(10)
     input = torch.zeros(2**21 + 1, 1_025, dtype=torch.bfloat16, device=cuda)

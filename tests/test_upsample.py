@@ -94,6 +94,7 @@ def test_only_a_factor_of_2_is_tuned(cuda):
         tno.upsample_nearest2d(torch.zeros(1, 1, 2, 2, device=cuda), 3, backend="tuned")
 
 
+@pytest.mark.huge
 @pytest.mark.parametrize(
     ("shape", "memory_format"),
     [
