@@ -37,6 +37,14 @@ void tuned_backward(const Problem& problem, const Backward& tensors, const Conte
   const Family family = choose(problem, context.gpu).family;
   const bool wide = family == Family::kWide;
   const bool activated = problem.fusion.activation.kind != ActivationKind::kIdentity;
+  if (family == Family::kThinInput && problem.fusion.pool && tensors.grad_input.present() &&
+      (tensors.grad_weight.present() || tensors.grad_bias.present())) {
+    // Only the input's gradient needs the full-size one; the parameters' read a quarter as much.
+    Backward parameters = tensors, input = tensors;
+    parameters.grad_input = input.grad_weight = input.grad_bias = {};
+    tuned_backward(problem, parameters, context);
+    return tuned_backward(problem, input, context);
+  }
   // A network's first layer expands its gradient as it loads it. Elsewhere two kernels read it, or
   // it must be copied anyway.
   const bool expands_itself = family == Family::kThinInput && !tensors.grad_input.present() &&

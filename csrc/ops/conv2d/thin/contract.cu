@@ -142,7 +142,7 @@ __device__ __forceinline__ void contract_tiles(const Job& job) {
       if (round == 0 || plan.resident_steps < plan.steps) {
         if (first > 0) __syncthreads();
         // Outside the loops, ptxas lifts the wait above the set-up, which then overlaps nothing.
-        await_previous_kernel();
+        await_data(job.pass.ready);
         release_next_kernel();
         columns.request_bias();
         filter.stage(first, fill_stream);
@@ -164,6 +164,7 @@ __device__ __forceinline__ void contract_tiles(const Job& job) {
     columns.finish_round();
   }
   await_copies<0>();
+  await_previous_kernel();
 }
 
 template <class T, class B>

@@ -33,8 +33,10 @@ __device__ __forceinline__ void correlate_tiles(const Job& job) {
   Tile tile = job.tiles.at(walker);
 
   // The halo goes first, so that it does not queue behind the wide tile.
-  const auto request = [&](const Tile& wanted, int stage) {
+  const auto request = [&](Tile wanted, int stage) {
     if (wanted.image < images) {
+      // Last image first: the kernels before and after go the other way, so L2 serves both ends.
+      wanted.image = images - 1 - wanted.image;
       halo.request(wanted);
       if (job.pass.wide.present()) wide[stage].request(job.pass, job.saved, wanted, first_channel);
     }
@@ -93,8 +95,9 @@ __global__ void __launch_bounds__(kFinishWarps* kLanes)
       is_bias ? target.offset(0, channel, 0, 0) : term.offset_in(target, channel);
   auto* shares = reinterpret_cast<float*>(dynamic_shared_memory());
 
-  await_previous_kernel();
+  // The input gradient comes next, and needs neither this kernel nor the one before.
   release_next_kernel();
+  await_previous_kernel();
   constexpr int kBatch = 8;
   const int64_t stride = terms * channels;
   float total = 0;

@@ -250,7 +250,7 @@ __device__ __forceinline__ void expand_tiles(const Job& job) {
     filter.locations[term / kStepTerms][term % 4].values[term / 4 % 4] = halo.locate(term);
   }
 
-  await_previous_kernel();
+  await_data(job.pass.ready);
   release_next_kernel();
   halo.request(tile);
   stage_filter<T>(job, first_channel, filter);
@@ -263,6 +263,7 @@ __device__ __forceinline__ void expand_tiles(const Job& job) {
     rows.run(halo);
     __syncthreads();
   }
+  await_previous_kernel();
 }
 
 template <class T, Mode M>

@@ -21,6 +21,7 @@ struct Pass {
   int kernel;
   int pad_top, pad_left;
   Fusion fusion;  // With an upsample or a pool, `wide` has half the height and width.
+  Ready ready = Ready::kAfterPrevious;
 
   // How many thin values meet one wide pixel.
   TNO_HOST_DEVICE int depth() const { return static_cast<int>(thin.size.c) * kernel * kernel; }

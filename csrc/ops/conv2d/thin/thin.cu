@@ -64,7 +64,8 @@ void thin_forward(const Problem& problem, const Forward& tensors, const Context&
 }
 
 void thin_backward(const Problem& problem, const Backward& tensors, const Context& context) {
-  if (tensors.grad_weight.present() || tensors.grad_bias.present()) {
+  const bool for_parameters = tensors.grad_weight.present() || tensors.grad_bias.present();
+  if (for_parameters) {
     const thin::Pass pass = forward_pass(problem, tensors.input, tensors.grad_output,
                                          tensors.grad_weight, tensors.grad_bias);
     if (has_thin_input(problem)) {
@@ -75,8 +76,9 @@ void thin_backward(const Problem& problem, const Backward& tensors, const Contex
     }
   }
   if (tensors.grad_input.present()) {
-    const thin::Pass pass = reversed(
+    thin::Pass pass = reversed(
         forward_pass(problem, tensors.grad_input, tensors.grad_output, tensors.weight, {}));
+    if (for_parameters) pass.ready = Ready::kAlready;
     if (has_thin_input(problem)) {
       thin::contract(pass, context);
     } else {
