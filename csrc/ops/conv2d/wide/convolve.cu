@@ -192,26 +192,32 @@ CUtensorMap map_weights(const Convolution& job) {
 
 }  // namespace
 
+ConvolveShape shape_of(const Convolution& job) {
+  const Stencil& stencil = job.stencil;
+  const int input_planes =
+      job.direction == Direction::kBackward || stencil.is_split() ? stencil.planes : 1;
+  const int output_planes = stencil.planes / input_planes;
+  Dims4 computed = plane_of(job.output, 0, output_planes).size;
+  computed.h *= job.pool ? 2 : 1;
+  computed.w *= job.pool ? 2 : 1;
+  return {job.input.dtype, computed,      job.input.size.c, stencil.window,
+          input_planes,    output_planes, job.pool};
+}
+
 void convolve(const Convolution& job, const Context& context) {
-  const DType dtype = job.input.dtype;
+  const ConvolveShape sizes = shape_of(job);
   Params p{};
   p.stencil = job.stencil;
-  p.input_planes =
-      job.direction == Direction::kBackward || job.stencil.is_split() ? job.stencil.planes : 1;
-  p.output_planes = job.stencil.planes / p.input_planes;
-  const View4 output = plane_of(job.output, 0, p.output_planes);
-  const int pooled = job.pool ? 2 : 1;
-  const Dims4 computed{output.size.n, output.size.c, output.size.h * pooled,
-                       output.size.w * pooled};
-  p.tiling = tile_convolution({dtype, computed, job.input.size.c, job.stencil.window,
-                               p.input_planes, p.output_planes, job.pool},
-                              context.gpu);
+  p.input_planes = sizes.input_planes;
+  p.output_planes = sizes.output_planes;
+  p.tiling = tile_convolution(sizes, context.gpu);
   for (int plane = 0; plane < p.input_planes; ++plane) {
     p.input[plane] = map_pixels(plane_of(job.input, plane, p.input_planes), p.tiling, job.stencil);
   }
   p.weights = map_weights(job);
   p.bias = job.bias;
-  p.epilogue = {output, job.positions, job.activation, job.pool, p.tiling.images};
+  p.epilogue = {plane_of(job.output, 0, p.output_planes), job.positions, job.activation, job.pool,
+                p.tiling.images};
   p.input_ready = job.input_ready;
   p.weights_ready = job.weights_ready;
 
@@ -220,7 +226,7 @@ void convolve(const Convolution& job, const Context& context) {
     if (p.tiling.pixels == 128) return launch<convolve_tiles<float, 128, true>>(context, shape, p);
     return launch<convolve_tiles<float, 64, true>>(context, shape, p);
   }
-  with_element(dtype, [&](auto tag) {
+  with_element(sizes.dtype, [&](auto tag) {
     using T = decltype(tag);
     switch (p.tiling.pixels) {
       case 256:

@@ -29,7 +29,8 @@ struct Barriers {
 };
 static_assert(sizeof(Barriers) <= kBarrierBytes);
 
-// Steps through patches without dividing: a lone thread must keep up with the tensor cores.
+// Blocks take patches in turn, so that neighbours are read together. The cursor steps without
+// dividing, since a lone thread must keep up with the tensor cores.
 struct PatchCursor {
   int strip, band, image;
 
@@ -38,12 +39,18 @@ struct PatchCursor {
         band(patch / tiling.strips % tiling.bands),
         image(patch / tiling.strips / tiling.bands) {}
 
-  __device__ __forceinline__ void advance(const GradientTiling& tiling) {
-    if (++strip < tiling.strips) return;
-    strip = 0;
-    if (++band < tiling.bands) return;
-    band = 0;
-    ++image;
+  __device__ __forceinline__ void advance(const PatchCursor& step, const GradientTiling& tiling) {
+    strip += step.strip;
+    band += step.band;
+    image += step.image;
+    if (strip >= tiling.strips) {
+      strip -= tiling.strips;
+      ++band;
+    }
+    if (band >= tiling.bands) {
+      band -= tiling.bands;
+      ++image;
+    }
   }
 };
 
@@ -63,10 +70,7 @@ class Correlator {
     in_block_ = tile % tiling_.in_blocks;
     out_block_ = tile / tiling_.in_blocks % tiling_.out_blocks;
     plane_ = tile / tiling_.in_blocks / tiling_.out_blocks;
-    const int share = tiling_.patches / tiling_.splits;
-    const int extra = tiling_.patches % tiling_.splits;
-    first_patch_ = split_ * share + min(split_, extra);
-    patches_ = share + (split_ < extra ? 1 : 0);
+    patches_ = ceil_div(tiling_.patches - split_, tiling_.splits);
   }
 
   __device__ __forceinline__ void run() {
@@ -88,9 +92,11 @@ class Correlator {
       if constexpr (kShortOfRegisters) lower_register_limit<80>();
       if (warp == kLoaderWarp) {
         if (lane_index() == 0) load();
-      } else if (sums_bias || kTf32) {
-        visit_gradient(warp - kLoaderWarp - 1, sums_bias);
+        return;
       }
+      await_previous_kernel();
+      release_next_kernel();
+      if (sums_bias || kTf32) visit_gradient(warp - kLoaderWarp - 1, sums_bias);
     }
   }
 
@@ -117,8 +123,9 @@ class Correlator {
     constexpr int kBoxChannels = kSliceBytes / sizeof(T);
     constexpr int kBoxes = kTileChannels / kBoxChannels;
     RingCursor at{tiling_.stages};
-    PatchCursor patch(first_patch_, tiling_);
-    for (int i = 0; i < patches_; ++i, at.advance(), patch.advance(tiling_)) {
+    PatchCursor patch(split_, tiling_);
+    const PatchCursor step(tiling_.splits, tiling_);
+    for (int i = 0; i < patches_; ++i, at.advance(), patch.advance(step, tiling_)) {
       const int column = patch.strip * kStripWidth;
       const int row = patch.band * tiling_.rows;
       const int image = patch.image;
@@ -132,15 +139,14 @@ class Correlator {
                  filled);
       }
     }
-    await_previous_kernel();
-    release_next_kernel();
   }
 
   __device__ __forceinline__ void visit_gradient(int warp, bool sums_bias) {
     Patch visitor(plane_ == 0);
     RingCursor at{tiling_.stages};
-    PatchCursor patch(first_patch_, tiling_);
-    for (int i = 0; i < patches_; ++i, at.advance(), patch.advance(tiling_)) {
+    PatchCursor patch(split_, tiling_);
+    const PatchCursor step(tiling_.splits, tiling_);
+    for (int i = 0; i < patches_; ++i, at.advance(), patch.advance(step, tiling_)) {
       barriers_.ring.await_filled(at);
       visitor.visit(stage(at) + tiling_.gradient_offset(), tiling_.rows + Window - 1,
                     patch.band == 0 ? 0 : Window - 1, warp);
@@ -279,7 +285,7 @@ class Correlator {
   unsigned char* stages_;
   Barriers& barriers_;
   int split_, in_block_, out_block_, plane_;
-  int first_patch_, patches_;
+  int patches_;
 };
 
 template <class T, int Window, int Width, bool Split>
@@ -324,12 +330,15 @@ void launch_correlator(Params& p, const View4& input, const View4& gradient,
 
 }  // namespace
 
+GradientShape shape_of(const View4& input, const View4& gradient, const Stencil& stencil) {
+  return {input.dtype, input.size, plane_of(gradient, 0, stencil.planes).size, stencil.window,
+          stencil.planes};
+}
+
 Partials correlate(const View4& input, const View4& gradient, const Stencil& stencil,
                    bool with_bias, Ready ready, const Context& context) {
   const GradientTiling tiling =
-      tile_weight_gradient({input.dtype, input.size, plane_of(gradient, 0, stencil.planes).size,
-                            stencil.window, stencil.planes},
-                           context.gpu);
+      tile_weight_gradient(shape_of(input, gradient, stencil), context.gpu);
   const int64_t weight_count =
       int64_t{tiling.splits} * tiling.tiles * stencil.taps() * kTileChannels * tiling.width;
   const int64_t bias_count = int64_t{tiling.splits} * stencil.planes * Partials::kBiasWarps *

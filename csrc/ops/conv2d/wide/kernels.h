@@ -42,6 +42,7 @@ struct Convolution {
   Ready input_ready, weights_ready;
 };
 
+ConvolveShape shape_of(const Convolution& job);
 void convolve(const Convolution& job, const Context& context);
 
 // What the blocks of the weight gradient leave to be added up.
@@ -64,6 +65,7 @@ struct Partials {
   }
 };
 
+GradientShape shape_of(const View4& input, const View4& gradient, const Stencil& stencil);
 Partials correlate(const View4& input, const View4& gradient, const Stencil& stencil,
                    bool with_bias, Ready ready, const Context& context);
 

@@ -7,7 +7,8 @@ namespace tno::conv2d::wide {
 namespace {
 
 // One multiprocessor's rates, in bytes per cycle.
-constexpr double kSharedRate = 112;
+constexpr double kSharedRate = 128;
+constexpr double kSharedRateBesideStores = 112;
 constexpr double kLoadRate = 48;
 constexpr double kStoreRate = 32;
 
@@ -16,7 +17,7 @@ constexpr int kSpareSharedBytes = 2048;
 
 // Larger tiles take all the registers, so the kernels before and after cannot overlap with ours.
 constexpr int kMaxSmallTile = 128;
-constexpr double kLostOverlapCycles = 3000;
+constexpr double kLostOverlapCycles = 1500;
 
 int blocks_of(int64_t count, int block) { return static_cast<int>(ceil_div(count, block)); }
 
@@ -25,25 +26,25 @@ int shared_budget(const GpuInfo& gpu) {
 }
 
 // The slowest of the tensor cores, shared memory and the loads sets the pace.
-double cycles_for(double wgmmas, int n, double loaded_bytes, double other_shared_bytes = 0) {
+double cycles_for(double wgmmas, int n, double loaded_bytes, double other_shared_bytes,
+                  double shared_rate) {
   const double operand_bytes = wgmmas * (kTileChannels + n) * kStepBytes;
   return std::max({wgmmas * n / 2, loaded_bytes / kLoadRate,
-                   (operand_bytes + loaded_bytes + other_shared_bytes) / kSharedRate});
+                   (operand_bytes + loaded_bytes + other_shared_bytes) / shared_rate});
 }
 
 template <class Tiling>
 class Cheapest {
  public:
   void consider(const Tiling& tiling, double cycles) {
-    if (cycles >= cycles_) return;
+    if (cycles >= best_.cycles) return;
     best_ = tiling;
-    cycles_ = cycles;
+    best_.cycles = cycles;
   }
   const Tiling& best() const { return best_; }
 
  private:
-  Tiling best_{};
-  double cycles_ = std::numeric_limits<double>::infinity();
+  Tiling best_{.cycles = std::numeric_limits<double>::infinity()};
 };
 
 ConvolveTiling lay_out(const ConvolveShape& shape, int pixels, int images, const GpuInfo& gpu) {
@@ -79,7 +80,10 @@ ConvolveTiling lay_out(const ConvolveShape& shape, int pixels, int images, const
 double estimate(const ConvolveShape& shape, const ConvolveTiling& t) {
   const int taps = shape.window * shape.window;
   const double slice_bytes = t.pixel_box_bytes + (t.weights_stay ? 0 : taps * kTapBytes);
-  const double tile = cycles_for(t.steps * taps, t.pixels, t.slices * slice_bytes);
+  // With a single slice, a tile's set-up and stores are too long to hide behind the next tile.
+  const double exposed = t.slices * shape.input_planes == 1 ? 900 + 3 * t.pixels : 0;
+  const double tile = exposed + cycles_for(t.steps * taps, t.pixels, t.slices * slice_bytes, 0,
+                                           kSharedRateBesideStores);
   // Nothing hides a block's first load or its last store.
   const double ends =
       t.pixel_box_bytes / kLoadRate + t.pixels * kTileChannels * size_of(shape.dtype) / kStoreRate;
@@ -109,12 +113,12 @@ GradientTiling lay_out(const GradientShape& shape, int width, int rows, const Gp
 }
 
 double patch_cycles(const GradientShape& shape, const GradientTiling& t) {
-  constexpr double kHandOverCycles = 100;
+  constexpr double kHandOverCycles = 60;
   const int steps = t.rows * kStripWidth * size_of(shape.dtype) / kStepBytes;
   const int transposed_bytes = shape.dtype == DType::kFloat32 ? 2 * t.gradient_box_bytes : 0;
   return kHandOverCycles + cycles_for(steps * shape.window, shape.window * t.width,
                                       t.input_boxes * t.input_box_bytes + t.gradient_box_bytes,
-                                      transposed_bytes);
+                                      transposed_bytes, kSharedRate);
 }
 
 void consider_splits(const GradientShape& shape, GradientTiling t, const GpuInfo& gpu,
@@ -171,6 +175,26 @@ GradientTiling tile_weight_gradient(const GradientShape& shape, const GpuInfo& g
     }
   }
   return cheapest.best();
+}
+
+Shares share_gpu(const GradientShape& weights, const ConvolveShape& input, const GpuInfo& gpu) {
+  constexpr double kLaunchGapCycles = 3000;
+  Shares best{gpu.multiprocessors, gpu.multiprocessors};
+  double fewest_cycles = tile_weight_gradient(weights, gpu).cycles + kLaunchGapCycles +
+                         tile_convolution(input, gpu).cycles;
+  for (const int sixteenths : {7, 8}) {
+    GpuInfo part = gpu;
+    const int share = part.multiprocessors = gpu.multiprocessors * sixteenths / 16;
+    if (share == 0) continue;
+    const GradientTiling first = tile_weight_gradient(weights, part);
+    if (first.tiles * first.splits > share) continue;
+    part.multiprocessors = gpu.multiprocessors - first.tiles * first.splits;
+    const double cycles = std::max(first.cycles, tile_convolution(input, part).cycles);
+    if (cycles >= fewest_cycles) continue;
+    fewest_cycles = cycles;
+    best = {share, part.multiprocessors};
+  }
+  return best;
 }
 
 }  // namespace tno::conv2d::wide

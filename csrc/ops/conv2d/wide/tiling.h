@@ -33,6 +33,7 @@ struct ConvolveTiling {
   int pixel_stages, weight_stages;
   bool weights_stay;  // All of a block's tiles use the same weights, and those fit in the ring.
   int shared_bytes;
+  double cycles;  // Estimated.
 };
 
 struct ConvolveShape {
@@ -57,6 +58,7 @@ struct GradientTiling {
   int input_box_bytes, input_boxes, gradient_box_bytes;
   int stage_bytes, stages;
   int shared_bytes;
+  double cycles;  // Estimated.
 
   TNO_HOST_DEVICE int input_box_stride() const {
     return round_up(input_box_bytes, kStageAlignment);
@@ -72,5 +74,13 @@ struct GradientShape {
 };
 
 GradientTiling tile_weight_gradient(const GradientShape& shape, const GpuInfo& gpu);
+
+// How many multiprocessors each gradient gets. Run side by side, the two pay for starting and
+// finishing only once, share their reads, and leave fewer partial sums. Otherwise each gets all.
+struct Shares {
+  int weight_gradient, input_gradient;
+};
+
+Shares share_gpu(const GradientShape& weights, const ConvolveShape& input, const GpuInfo& gpu);
 
 }  // namespace tno::conv2d::wide

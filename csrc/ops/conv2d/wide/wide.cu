@@ -45,7 +45,8 @@ void wide_forward(const Problem& problem, const Forward& tensors, const Context&
                  context);
 }
 
-// Pack, correlate, convolve, sum: none of them needs the kernel just before it.
+// Pack, correlate, convolve, sum: none of them needs the kernel just before it, so the two large
+// ones can share the GPU.
 void wide_backward(const Problem& problem, const Backward& tensors, const Context& context) {
   const wide::Stencil stencil = wide::stencil_of(problem);
   const bool for_input = tensors.grad_input.present();
@@ -57,25 +58,31 @@ void wide_backward(const Problem& problem, const Backward& tensors, const Contex
       for_parameters ? operand(problem, tensors.input, Direction::kForward, context) : View4{};
   if (!tensors.grad_weight.present()) input.size.c = 1;
 
-  wide::TapMatrices weights{};
+  wide::Convolution to_input{.input = gradient,
+                             .output = tensors.grad_input,
+                             .stencil = reversed(stencil),
+                             .direction = Direction::kBackward,
+                             .input_ready = Ready::kAlready,
+                             .weights_ready = ready_if(for_parameters)};
+  Context weight_context = context;
+  Context input_context = context;
+  if (for_input && for_parameters) {
+    const wide::Shares shares =
+        share_gpu(shape_of(input, gradient, stencil), shape_of(to_input), context.gpu);
+    weight_context.gpu.multiprocessors = shares.weight_gradient;
+    input_context.gpu.multiprocessors = shares.input_gradient;
+  }
+
   wide::Partials partials{};
   if (for_input) {
-    weights = pack_weights(tensors.weight, problem.dtype, stencil, Direction::kBackward, context);
+    to_input.weights =
+        pack_weights(tensors.weight, problem.dtype, stencil, Direction::kBackward, context);
   }
   if (for_parameters) {
     partials = correlate(input, gradient, stencil, tensors.grad_bias.present(), ready_if(for_input),
-                         context);
+                         weight_context);
   }
-  if (for_input) {
-    wide::convolve({.input = gradient,
-                    .output = tensors.grad_input,
-                    .stencil = reversed(stencil),
-                    .direction = Direction::kBackward,
-                    .weights = weights,
-                    .input_ready = Ready::kAlready,
-                    .weights_ready = ready_if(for_parameters)},
-                   context);
-  }
+  if (for_input) wide::convolve(to_input, input_context);
   if (for_parameters) {
     sum_partials(partials, tensors.grad_weight, tensors.grad_bias, ready_if(for_input), context);
   }
