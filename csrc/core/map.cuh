@@ -21,6 +21,9 @@ void naive_map(const Map& map, const Function& function, const Context& context)
   });
 }
 
+// Most kernels go through memory upwards, and leave the end of their tensors in the L2 cache.
+enum class Traversal : uint8_t { kUp, kDown };
+
 namespace streaming {
 
 constexpr int kThreads = 256;
@@ -160,10 +163,12 @@ __device__ __forceinline__ uint4 load_input(const Tiling& tiling, const Place<kI
 
 template <class T, int kInputs, class Function>
 __global__ void __launch_bounds__(kThreads)
-    map_kernel(const __grid_constant__ Tiling tiling, const Function function) {
+    map_kernel(const __grid_constant__ Tiling tiling, const Function function,
+               const Traversal traversal) {
   constexpr int kSize = Vector<T>::kSize;
   const uint32_t* step = tiling.walk.stride[0];
-  const uint32_t first = blockIdx.x * kVectorsPerBlock;
+  const uint32_t block = traversal == Traversal::kUp ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  const uint32_t first = block * kVectorsPerBlock;
   const int column = static_cast<int>(first * kSize) - misalignment(tiling.operand<T>(0));
   Place<kInputs> places[kVectorsPerThread];
   uint4 loaded[kVectorsPerThread][kInputs];
@@ -211,14 +216,15 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace streaming
 
 template <int kInputs, class Function>
-void tuned_map(const Map& map, const Function& function, const Context& context) {
+void tuned_map(const Map& map, const Function& function, const Context& context,
+               Traversal traversal = Traversal::kUp) {
   if (map.count == 0) return;
   for_short_pieces(map, [&](const Map& piece) {
     with_cuda_dtype(piece.dtype, [&]<class T>(T tag) {
       const streaming::Tiling tiling(piece, tag);
       const unsigned blocks = ceil_div(tiling.vectors, streaming::kVectorsPerBlock);
       launch<streaming::map_kernel<T, kInputs, Function>>(context, {blocks, streaming::kThreads},
-                                                          tiling, function);
+                                                          tiling, function, traversal);
     });
   });
 }

@@ -12,7 +12,7 @@ void tuned_forward(const Activation& activation, const Map& map, const Context& 
 
 void tuned_backward(const Activation& activation, const Map& map, const Context& context) {
   with_formula(activation, [&]<class Formula>(Formula formula) {
-    tuned_map<2>(map, Gradient<Formula>{formula}, context);
+    tuned_map<2>(map, Gradient<Formula>{formula}, context, Traversal::kDown);
   });
 }
 
