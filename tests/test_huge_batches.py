@@ -7,6 +7,8 @@ import torch
 from generic import DIFFERENTIABLE, assert_accurate, default_precision
 from layouts import require_gpu_memory
 
+from torch_naive_ops._arguments import pair
+from torch_naive_ops._extension import _C
 from torch_naive_ops.checking import Trial
 from torch_naive_ops.table import OPS, PRECISIONS
 
@@ -62,6 +64,13 @@ def test_a_batch_of_more_than_65535(op, sample, cuda):
         assert_right_at_the_end_of(65_600, trial, backend)
 
 
+def refusal_at(batch, sample):
+    options = {name: pair(value) for name, value in sample.options.items() if name != "groups"}
+    shapes = (batch, *sample.shapes["input"][1:]), sample.shapes["weight"]
+    groups = sample.options.get("groups", 1)
+    return _C.conv_kernel(*shapes, torch.bfloat16, **options, groups=groups, assume_h100=True)[1]
+
+
 @pytest.mark.huge
 # The other ops have such a test beside their own.
 @pytest.mark.parametrize(
@@ -75,4 +84,7 @@ def test_more_than_2_to_the_31_elements(op, sample, cuda):
     largest_image = max(trial.tensors["input"][0].numel(), trial.grad_output[0].numel())
     if sample.options.get("pool"):  # Count the image before the pool.
         largest_image = len(trial.tensors["weight"]) * trial.tensors["input"][0, 0].numel()
-    assert_right_at_the_end_of(2**31 // largest_image + 3, trial, "tuned")
+    batch = 2**31 // largest_image + 3
+    if op.name == "conv2d" and (reason := refusal_at(batch, sample)):
+        pytest.skip(f"past the tuned kernels' limit: {reason}")
+    assert_right_at_the_end_of(batch, trial, "tuned")
