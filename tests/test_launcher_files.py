@@ -5,12 +5,22 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
-from launcher_support import EXAMPLES, STARTER, needs_cuda_build, use_cache_in, verdicts_of
+from launcher_support import (
+    EXAMPLES,
+    STARTER,
+    needs_cuda_build,
+    run_launchers_on,
+    use_cache_in,
+    verdicts_of,
+)
 
 from torch_naive_ops import cli
+from torch_naive_ops.commands._kernels import split_files
 from torch_naive_ops.launchers import compiling
 from torch_naive_ops.launchers.calls import SIZES
 from torch_naive_ops.launchers.signatures import LAUNCHERS, recognize
@@ -56,6 +66,7 @@ def test_files_as_people_save_them_and_their_cache(tmp_path):
         "namespace mine { void launch_relu_backward(float*, float*, float*, size_t) {} }\n"
         "void launch_upsample_forward(float*, float*, int, int, int, cudaStream_t = 0) {}\n"
         "void launch_maxpool_forward(float*, float*, int, int, int) {}\n"
+        "int main() {}\n"
     )
     files = [first, second, header, first]
     build = compiling.build(files)
@@ -95,6 +106,74 @@ def test_the_key_follows_the_source_its_headers_and_the_flags(tmp_path, monkeypa
     keys.append(key())
     assert len(set(keys)) == len(keys)
     assert key() == keys[-1]
+
+
+def test_includes_and_the_temporary_folder_do_not_mix(tmp_path, monkeypatch):
+    temporary = tmp_path / "$HOME's temporary files"
+    for name, text in {
+        temporary / "common.h": "#error someone else's\n",
+        "project/common.h": "",
+        "project/src/include/kernels.h": RELU,
+        "project/src/mine.cu": '#include "../common.h"\n#include "include/kernels.h"\n',
+    }.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    assert "launch_relu_forward" in compiling.build([Path("project/src/mine.cu")]).definitions
+
+
+@pytest.fixture
+def relu_file(monkeypatch):
+    """Compiled by the quicker stand-in for nvcc."""
+    run_launchers_on(monkeypatch, "cpu")
+    Path("relu.h").write_text(RELU)
+    Path("relu.cu").write_text('#include "relu.h"\n')
+    return Path("relu.cu")
+
+
+def test_a_header_saved_during_the_build_leaves_nothing_stale(relu_file, monkeypatch, capsys):
+    link = compiling._Compilation.link
+
+    def save_and_link(compilation):
+        Path("relu.h").write_text(RELU + "int newer;")
+        return link(compilation)
+
+    monkeypatch.setattr(compiling._Compilation, "link", save_and_link)
+    assert "changed while nvcc ran" in refusal(capsys, "check", "--kernels", relu_file)
+    assert not list(Path().rglob("*.so"))
+
+
+def test_a_cache_that_cannot_be_used_is_named(relu_file, monkeypatch, capsys):
+    cached = compiling.build([relu_file]).path
+    cached.write_bytes(b"")
+    message = refusal(capsys, "check", "--kernels", relu_file)
+    assert f"{cached}: its cached build is damaged" in message
+    monkeypatch.setenv("XDG_CACHE_HOME", "long" * 100)  # Unlike a permission, this stops root too.
+    assert "XDG_CACHE_HOME moves it" in refusal(capsys, "check", "--kernels", relu_file)
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 987_654)
+    assert "no home folder" in refusal(capsys, "check", "--kernels", relu_file)
+
+
+def test_bench_says_that_the_chosen_op_has_no_launcher(relu_file, capsys):
+    assert "no launcher of adam" in refusal(capsys, "bench", "--kernels", relu_file, "adam")
+
+
+def test_a_library_among_sources_is_refused(capsys):
+    assert "a single .so" in refusal(capsys, "check", "--kernels", STARTER, compiling.OUR_LIBRARY)
+
+
+def test_the_first_word_of_kernels_is_always_a_file():
+    assert split_files(["mine", "mine"]) == ([Path("mine")], ["mine"])
+
+
+def test_an_nvcc_that_cannot_start_is_refused(tmp_path, monkeypatch, capsys):
+    Path("bin").mkdir()
+    Path("bin/nvcc").touch(mode=0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert "cannot run" in refusal(capsys, "check", "--kernels", STARTER)
 
 
 @pytest.mark.parametrize(
@@ -142,6 +221,16 @@ def test_an_overload_with_other_parameters_is_no_misfit():
     name = "launch_relu_forward"
     found, misfits = recognize([("a", f"{name}()"), ("b", f"{name}(float*, float*, int)")])
     assert (found[name].symbol, misfits) == ("b", {})
+
+
+def test_namesakes_are_never_chosen_by_their_order():
+    name, types = "launch_relu_forward", "(float*, float*, int)"
+    plain, slow, fast = (f"{scope}{name}{types}" for scope in ("", "slow::", "fast::"))
+    for rival in (slow, f"{name}(float const*, float*, int)", f"{plain[:-1]}, CUstream_st*)"):
+        symbols = [("plain", plain), ("rival", rival)]
+        assert {recognize(each)[0][name].symbol for each in (symbols, symbols[::-1])} == {"plain"}
+    found, misfits = recognize([("a", slow), ("b", fast)])
+    assert (found, misfits) == ({}, {name: f"more than one definition: {fast} and {slow}"})
 
 
 def test_our_library_has_every_launcher_and_needs_no_torch():

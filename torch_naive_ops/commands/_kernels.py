@@ -56,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser, purpose: str) -> None:
 def split_files(words: Sequence[str]) -> tuple[list[Path], list[str]]:
     """The files of --kernels, and the command's own arguments that followed them."""
     others = [word for word in words[1:] if not word.lower().endswith(_FILE_SUFFIXES)]
-    return [Path(word) for word in words if word not in others], others
+    files = [*words[:1], *(word for word in words[1:] if word not in others)]
+    return [Path(file) for file in files], others
 
 
 def chosen_ops(args: argparse.Namespace, names: Sequence[str]) -> list[str]:

@@ -101,7 +101,10 @@ def _launcher_cases(args: argparse.Namespace, console: Console) -> tuple[list[Ca
     files, more_ops = _kernels.split_files(args.kernels)
     ops = _kernels.chosen_ops(args, [*args.ops, *more_ops, *["conv2d"] * bool(args.conv)])
     build = _kernels.compile_files(console, files)
-    return launcher_benchmarks.cases_for(build, ops, args.conv, args.precision), build
+    cases = launcher_benchmarks.cases_for(build, ops, args.conv, args.precision)
+    if not cases:
+        raise UsageError(f"nothing to time: no launcher of {', '.join(ops)} is defined")
+    return cases, build
 
 
 def _matching(args: argparse.Namespace, cases: list[Case]) -> list[Case]:

@@ -29,7 +29,10 @@ HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 _BRIDGE = Path(__file__).with_name("bridge.cpp")
 _MOST_SOURCE_BYTES = 2**24
 _ARCHITECTURE_WITHOUT_GPU = "sm_80"
-_COMPILE = ("-O3", "-std=c++20", "-lineinfo", "-Iinclude", "-Xcompiler=-fPIC,-ffunction-sections")
+# An include is first sought from the source's copy. From this deep in the scratch folder,
+# "../common.h" finds nothing there, and not someone else's /tmp/common.h.
+_NESTING = Path(*"_" * 16)
+_COMPILE = ("-O3", "-std=c++20", "-lineinfo", "-Itno", "-Xcompiler=-fPIC,-ffunction-sections")
 # What no launcher reaches is dropped, so a `main` may call things that are in none of the files.
 _LINK = ("-shared", "-Xlinker=--version-script=exports,--gc-sections,--no-undefined")
 _EXPORTS = "{ global: *launch_*; tno_*; local: *; };"
@@ -48,7 +51,7 @@ class Build:
     """The library with bridge.cpp: the same one, unless the launchers came already linked."""
     definitions: Mapping[str, Definition]
     misfits: Mapping[str, str]
-    """The declarations that have a launcher's name, but other parameters."""
+    """The declarations that have a launcher's name, but other parameters or an equal rival."""
     cached: bool = False
 
     @property
@@ -76,13 +79,21 @@ def _find_nvcc() -> str:
 
 
 def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_naive_ops")
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_naive_ops")
+    except RuntimeError:  # As in a container that runs under a bare user id.
+        raise KernelsError("there is no home folder for the cache; set XDG_CACHE_HOME") from None
 
 
 def _output_of(command: Sequence[str | Path], folder: Path | None = None) -> str:
     """Raises CalledProcessError, with both streams in its `output`."""
     return subprocess.check_output(
-        command, cwd=folder, stderr=subprocess.STDOUT, text=True, errors="surrogateescape"
+        command,
+        cwd=folder,
+        env={**os.environ, "TMPDIR": "."},  # nvcc would pass the user's through a shell as well.
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="surrogateescape",
     )
 
 
@@ -103,6 +114,8 @@ class _Compilation:
     """The sources as `tno_unitN.cu`, each with a link `tno_folderN` to where its includes are."""
 
     def __init__(self, sources: Sequence[Path], scratch: Path) -> None:
+        scratch /= _NESTING
+        scratch.mkdir(parents=True)
         self.sources, self.scratch, self.nvcc = sources, scratch, _find_nvcc()
         self.target = [f"-arch={gpu_architecture() or _ARCHITECTURE_WITHOUT_GPU}"]
         if len(sources) > 1:  # One file's kernels may call another's device functions.
@@ -110,7 +123,7 @@ class _Compilation:
         for index, source in enumerate(sources):
             (scratch / f"tno_unit{index}.cu").write_bytes(_read_source(source))
             (scratch / f"tno_folder{index}").symlink_to(source.absolute().parent)
-        (scratch / "include").symlink_to(INCLUDE)
+        (scratch / "tno").symlink_to(INCLUDE)
         (scratch / "exports").write_text(_EXPORTS)
         shutil.copyfile(_BRIDGE, scratch / "tno_bridge.cpp")
 
@@ -125,11 +138,15 @@ class _Compilation:
             message = re.sub(r"tno_unit(\d+)\.(?:cu|o)|tno_folder(\d+)", real_name, error.output)
             printable = message.encode(errors="replace").decode()
             raise KernelsError(f"nvcc failed:\n{printable.rstrip()}") from None
+        except OSError as error:
+            raise KernelsError(f"cannot run {self.nvcc}: {error.strerror}") from None
 
     def _for_each_unit(self, *arguments: str) -> list[str]:
         def run(index: int) -> str:
-            includes = f"-Xcompiler=-iquote,tno_folder{index}"
-            return self._nvcc(*self.target, *_COMPILE, includes, *arguments, f"tno_unit{index}.cu")
+            own = [f"-Xcompiler=-iquote,tno_folder{index}", f"tno_unit{index}.cu"]
+            if index:  # Each file may have a `main`.
+                own.append(f"-Dmain=main_of_file{index}")
+            return self._nvcc(*self.target, *_COMPILE, *arguments, *own)
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return list(pool.map(run, range(len(self.sources))))
@@ -157,10 +174,13 @@ def _compile(sources: Sequence[Path]) -> tuple[Path, bool]:
     """The library's path, and whether it was there already."""
     with tempfile.TemporaryDirectory(prefix="tno") as scratch:
         compilation = _Compilation(sources, Path(scratch))
-        path = _cache_folder() / f"{compilation.key()}.so"
-        if path.exists():
+        key = compilation.key()
+        path = _cache_folder().absolute() / f"{key}.so"
+        if os.access(path, os.R_OK):
             return path, True
         built = compilation.link()
+        if compilation.key() != key:  # Or the old text would find the new build from now on.
+            raise KernelsError("an included file changed while nvcc ran; try again")
         partial = path.with_suffix(f".{Path(scratch).name}")
         try:
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -183,7 +203,8 @@ def inspect(path: Path, bridge: Path, cached: bool = False) -> Build:
     try:
         symbols = zip(names(), names("--demangle"), strict=True)
     except subprocess.CalledProcessError as error:
-        raise KernelsError(f"cannot read the library: {error.output.strip()}") from None
+        cause = "its cached build is damaged, so delete it" if cached else error.output.strip()
+        raise KernelsError(f"cannot read the library {path}: {cause or 'it is empty'}") from None
     except FileNotFoundError:
         raise KernelsError("nm was not found; it comes with binutils") from None
     return Build(path, bridge, *recognize(symbols), cached)
@@ -193,7 +214,11 @@ def build(files: Sequence[Path]) -> Build:
     """Compiles source files, or takes one `.so` as it is. This needs no GPU and runs nothing."""
     sources = [file for file in files if file.suffix not in HEADER_SUFFIXES] or files
     sources = list({os.path.realpath(source): source for source in sources}.values())
-    if len(sources) == 1 and sources[0].suffix == ".so":
+    if any(source.suffix == ".so" for source in sources):
+        if len(sources) > 1:
+            raise KernelsError(
+                f"expected source files or a single .so, got {', '.join(map(str, sources))}"
+            )
         result = inspect(sources[0].absolute(), *_compile([]))
     else:
         path, cached = _compile(sources)
@@ -203,7 +228,7 @@ def build(files: Sequence[Path]) -> Build:
             f"no launcher was found in {', '.join(map(str, files))}. "
             "Define any of these, neither static nor inline:",
             *(f"  {launcher.signature}" for launcher in LAUNCHERS.values()),
-            *(f"These parameters differ: {text}" for text in result.misfits.values()),
+            *(f"Not usable: {text}" for text in result.misfits.values()),
         ]
         raise KernelsError("\n".join(lines))
     return result

@@ -120,19 +120,32 @@ def _fits(launcher: Launcher, types: Sequence[str]) -> bool:
 def recognize(
     symbols: Iterable[tuple[str, str]],
 ) -> tuple[Mapping[str, Definition], Mapping[str, str]]:
-    """From (symbol, demangled) pairs: the launchers, and the declarations of those that misfit."""
+    """From (symbol, demangled) pairs: the launchers, and the declarations of those that misfit.
+
+    Of several that fit, the one outside any namespace counts, and then the one nearest to the
+    contract's parameters. A tie is a misfit, since either choice might check the wrong code.
+    """
+    fitting: dict[str, list[tuple[tuple[bool, int, bool], str, Definition]]] = {}
     found, misfits = {}, {}
     for symbol, declaration in symbols:
         match = re.fullmatch(r"(?:\w+::)*(\w+)(?:\((.*)\))?", declaration)
         if not match or match[1] not in LAUNCHERS:
             continue
         launcher = LAUNCHERS[match[1]]
-        if match[2] is None:  # extern "C" keeps no types, so the contract's must be trusted.
-            types = [type_of(name) for name in launcher.parameters]
-        else:
-            types = re.sub(r" (const|volatile|restrict)\b", "", match[2]).split(", ")
+        contract = ", ".join(map(type_of, launcher.parameters))
+        # extern "C" keeps no types, so the contract's must be trusted.
+        written = contract if match[2] is None else match[2]
+        types = re.sub(r" (const|volatile|restrict)\b", "", written).split(", ")
         if _fits(launcher, types):
-            found[launcher.name] = Definition(symbol, types)
+            rank = (match.start(1) > 0, len(types), written != contract)
+            fitting.setdefault(match[1], []).append((rank, declaration, Definition(symbol, types)))
         else:
             misfits[launcher.name] = declaration
+    for name, candidates in fitting.items():
+        least, _, definition = min(candidates, key=lambda each: each[0])
+        best = sorted(declaration for rank, declaration, _ in candidates if rank == least)
+        if len(best) == 1:
+            found[name] = definition
+        else:
+            misfits[name] = f"more than one definition: {' and '.join(best)}"
     return found, {name: text for name, text in misfits.items() if name not in found}
