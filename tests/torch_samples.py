@@ -135,7 +135,7 @@ def check_sample(info, sample, dtype, device):
 def refusal_of(function, *args, **kwargs):
     try:
         function(*args, **kwargs)
-    except (*REFUSALS, UserWarning) as error:
+    except (*REFUSALS, Warning) as error:
         return error
     return None
 
