@@ -3,6 +3,8 @@ from typing import TypedDict
 
 import torch
 
+MOST_WINDOW_CELLS: int
+
 class _BuildInfo(TypedDict):
     torch: str
     cuda: str | None

@@ -7,6 +7,7 @@
 #include "binding/build.h"
 #include "binding/probes.h"
 #include "binding/rebuild.h"
+#include "core/windows.h"
 #include "ops/conv2d/query.h"
 
 #ifdef TNO_CUDA_TARGETS
@@ -45,5 +46,6 @@ PYBIND11_MODULE(_C, module) {
              "Returns the kernel families that ran since the log was started, on any thread.");
   module.def("poison_allocations", &tno::set_poisoning, py::arg("enabled"),
              "While enabled, every output and workspace starts as NaN bytes.");
+  module.attr("MOST_WINDOW_CELLS") = tno::windows::kMostCells;
   tno::conv2d::bind_query(module);
 }

@@ -22,7 +22,6 @@ TYPICAL_BATCH, TYPICAL_SIZE = 32, (64, 64)
 PATCH_SIDE = 8
 LEAST_PIXELS_PER_PATCH = 32
 MOST_PORTABLE_TERMS = 160
-MOST_WINDOW_CELLS = 256
 
 
 class Situation(NamedTuple):
@@ -102,8 +101,8 @@ def _choose_step(layers: Sequence[Layer], start: int, size: Size, situation: Sit
     if isinstance(layer, Conv):
         return _weigh_conv(step, Block(False, layer, IDENTITY, False), size, situation)
     window = layer.window() if isinstance(layer, Pool) else layer.factors()
-    if math.prod(window) > MOST_WINDOW_CELLS:
-        return _with_torch(step, f"only windows of up to {MOST_WINDOW_CELLS} cells are tuned")
+    if math.prod(window) > _C.MOST_WINDOW_CELLS:
+        return _with_torch(step, f"only windows of up to {_C.MOST_WINDOW_CELLS} cells are tuned")
     return step
 
 
