@@ -85,6 +85,17 @@ def test_any_window_with_torchs_indices(device, shape, kernel_size):
     assert_same(torch.autograd.grad(output, x, grad), torch.autograd.grad(expected, x, grad))
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("kernel_size", [3, (2, 5)], ids=str)
+def test_enough_windows_for_a_thread_to_take_several_channels(cuda, dtype, kernel_size):
+    x = torch.randint(-9, 10, (8, 64, 70, 71), device=cuda).to(dtype)
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    output, expected = tno.max_pool2d(x, kernel_size), F.max_pool2d(x, kernel_size)
+    assert_same(output, expected)
+    grad = torch.randn_like(output)
+    assert_same(torch.autograd.grad(output, x, grad), torch.autograd.grad(expected, x, grad))
+
+
 def test_keeps_one_byte_for_each_output(device):
     saved = []
     x = torch.randn(2, 4, 8, 8, device=device, requires_grad=True)

@@ -53,6 +53,16 @@ def test_any_whole_factor_batched_or_not(device, factor):
         assert_same(torch.autograd.grad(output, x, grad), expected_grad)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_enough_windows_for_a_thread_to_sum_several_channels(cuda, dtype):
+    x = torch.randn(8, 64, 23, 24, device=cuda).to(dtype)
+    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
+    output, expected = tno.upsample_nearest2d(x, (4, 3)), F.interpolate(x, scale_factor=(4, 3))
+    assert_same(output, expected)
+    grad = torch.randint_like(expected, -8, 9)
+    assert_same(torch.autograd.grad(output, x, grad), torch.autograd.grad(expected, x, grad))
+
+
 def test_gradient_is_summed_before_it_is_rounded(device):
     x = torch.zeros(1, 1, 1, 1, device=device, dtype=torch.float16, requires_grad=True)
     grad = torch.tensor([[[[60000, 60000], [-60000, -59968]]]], device=device).half()

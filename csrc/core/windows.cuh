@@ -23,12 +23,16 @@ void with_shape(const Plan& plan, const Body& body) {
 
 template <auto Kernel>
 void launch_plan(const Plan& plan, const Context& context, int items_per_thread = 1) {
-  launch<Kernel>(context, {ceil_div(plan.items, kThreads * items_per_thread), kThreads}, plan);
+  const uint32_t threads = ceil_div(plan.items, items_per_thread);
+  // Smaller blocks spread a small image over more multiprocessors.
+  const bool fills_gpu = threads / kThreads >= static_cast<uint32_t>(context.gpu.multiprocessors);
+  const uint32_t block = fills_gpu ? kThreads : kThreads / 2;
+  launch<Kernel>(context, {ceil_div(threads, block), block}, plan);
 }
 
 template <class T, class Rule>
 void reduce(const Images& images, const Context& context) {
-  for_each_plan(images, Direction::kReduce, [&](const Plan& plan) {
+  for_each_plan(images, Direction::kReduce, context.gpu, [&](const Plan& plan) {
     if (plan.takes_2x2_kernel) {
       with_shape<T>(plan, [&]<class S>(S) {
         launch_plan<reduce_2x2_kernel<S, Rule>>(plan, context, S::kReduceItems);
@@ -44,11 +48,14 @@ void reduce(const Images& images, const Context& context) {
 // Values are only moved, so types of one size share their kernels.
 template <bool kRouted>
 void expand(const Images& images, const Context& context) {
-  for_each_plan(images, Direction::kExpand, [&](const Plan& plan) {
+  for_each_plan(images, Direction::kExpand, context.gpu, [&](const Plan& plan) {
     const auto run = [&]<class T>(T) {
       if (plan.takes_2x2_kernel) {
-        with_shape<T>(
-            plan, [&]<class S>(S) { launch_plan<expand_2x2_kernel<S, kRouted>>(plan, context); });
+        with_shape<T>(plan, [&]<class S>(S) {
+          if constexpr (has_expand_2x2(kRouted, S::kChannelsInner, S::kBig)) {
+            launch_plan<expand_2x2_kernel<S, kRouted>>(plan, context);
+          }
+        });
       } else if (plan.lanes == 1) {
         launch_plan<expand_any_kernel<T, 1, kRouted>>(plan, context);
       } else {

@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "core/cells.h"
+#include "core/context.h"
 #include "core/divisor.h"
 #include "core/view.h"
 
@@ -83,7 +84,12 @@ TNO_HOST_DEVICE constexpr int small_lanes(bool channels_inner, int lanes) {
 
 // The narrower its accesses, the more work a thread takes, so that enough bytes are in flight.
 TNO_HOST_DEVICE constexpr int expand_window_rows(int access_bytes) {
-  return access_bytes == kVectorBytes ? 2 : 4;
+  return access_bytes == kVectorBytes ? 1 : 4;
+}
+
+// An upsampled row is even, so only a misaligned buffer would be written element by element.
+constexpr bool has_expand_2x2(bool routed, bool channels_inner, int lanes) {
+  return routed || channels_inner || lanes > 1;
 }
 
 namespace detail {
@@ -136,25 +142,33 @@ inline Items items_of_2x2(const Images& images, bool expand) {
   return {count, lanes, !small_allows(lanes)};
 }
 
-inline Items items_of_any(const Images& images, bool expand) {
+inline Items items_of_any(const Images& images, bool expand, const GpuInfo& gpu) {
   const Axis inner = inner_axis(images);
   const int bytes = size_of(images.big.dtype), most = kVectorBytes / bytes;
   const bool small_allows = images.channels_inner() &&
                             allows_lanes(images.small, bytes, inner, most) &&
                             allows_lanes(images.positions, 1, inner, most);
+  // A thread folds its windows one after another, so while threads are plenty each takes one.
+  constexpr int64_t kPlentyPerMultiprocessor = 1024;
+  const bool folds_packs =
+      small_allows && images.small.numel() > kPlentyPerMultiprocessor * gpu.multiprocessors;
   const int lanes =
-      allows_lanes(images.big, bytes, inner, most) && (expand || small_allows) ? most : 1;
+      allows_lanes(images.big, bytes, inner, most) && (expand || folds_packs) ? most : 1;
   Dims4 count = expand ? images.big.size : images.small.size;
   if (expand) count.h = ceil_div(count.h, images.window.h);
   count.*inner /= lanes;
   return {count, lanes, true};
 }
 
-inline Plan make_plan(const Images& images, Direction direction) {
+inline Plan make_plan(const Images& images, Direction direction, const GpuInfo& gpu) {
   const auto& [big, small, positions, window] = images;
   const bool expand = direction == Direction::kExpand;
-  const bool takes_2x2_kernel = window.is_2x2();
-  const Items items = (takes_2x2_kernel ? items_of_2x2 : items_of_any)(images, expand);
+  Items items = window.is_2x2() ? items_of_2x2(images, expand) : Items{};
+  const bool is_routed = positions.present();
+  const bool takes_2x2_kernel =
+      window.is_2x2() &&
+      (!expand || has_expand_2x2(is_routed, images.channels_inner(), items.lanes));
+  if (!takes_2x2_kernel) items = items_of_any(images, expand, gpu);
   const Place count = to_place(items.count);
   return {{big.data, to_place(big.stride)},
           {small.data, to_place(small.stride)},
@@ -202,11 +216,13 @@ inline Axis axis_to_cut(const Images& images) {
 // Calls run(plan) once, or for each piece of an image too large for 32-bit offsets.
 template <class Run>
 // NOLINTNEXTLINE(misc-no-recursion): each level halves the image.
-void for_each_plan(const Images& images, Direction direction, const Run& run) {
+void for_each_plan(const Images& images, Direction direction, const GpuInfo& gpu, const Run& run) {
   if (images.small.numel() == 0) return;
   const int64_t reach = std::max(
       {images.big.numel(), detail::last_offset(images.big), detail::last_offset(images.small)});
-  if (reach < std::numeric_limits<int32_t>::max()) return run(detail::make_plan(images, direction));
+  if (reach < std::numeric_limits<int32_t>::max()) {
+    return run(detail::make_plan(images, direction, gpu));
+  }
   if (images.small.numel() == 1) {
     throw std::length_error("the cells of one window lie more than 2^31 elements apart");
   }
@@ -221,8 +237,8 @@ void for_each_plan(const Images& images, Direction direction, const Run& run) {
   detail::cut(head.big, tail.big, bytes, axis, half * window);
   detail::cut(head.small, tail.small, bytes, axis, half);
   detail::cut(head.positions, tail.positions, 1, axis, half);
-  for_each_plan(head, direction, run);
-  for_each_plan(tail, direction, run);
+  for_each_plan(head, direction, gpu, run);
+  for_each_plan(tail, direction, gpu, run);
 }
 
 }  // namespace tno::windows

@@ -42,13 +42,7 @@ class Cells {
     for (int row = 0; row < 2; ++row) {
 #pragma unroll
       for (int column = 0; column < kColumns; ++column) {
-        const T* from = corner + (row * big.stride.y + column * big.stride.x);
-        // Narrow accesses share their cache lines with the other column's.
-        if (S::kPaired || S::kAccessBytes == kVectorBytes) {
-          packs_[row][column].load_once(from);
-        } else {
-          packs_[row][column].load(from);
-        }
+        packs_[row][column].load(corner + (row * big.stride.y + column * big.stride.x));
       }
     }
   }
@@ -88,7 +82,7 @@ __global__ void __launch_bounds__(kThreads) reduce_2x2_kernel(const Plan plan) {
 #pragma unroll
   for (int turn = 0; turn < kItems; ++turn) {
     // Past the end a thread repeats the last item, which keeps branches from between its loads.
-    const uint32_t item = (blockIdx.x * kItems + turn) * kThreads + threadIdx.x;
+    const uint32_t item = (blockIdx.x * kItems + turn) * blockDim.x + threadIdx.x;
     live[turn] = item < plan.items;
     places[turn] = plan.locate<S::kChannelsInner>(min(item, plan.items - 1));
     (S::kChannelsInner ? places[turn].c : places[turn].x) *= S::kSmall;
@@ -116,7 +110,7 @@ template <class S, bool kRouted>
 __global__ void __launch_bounds__(kThreads) expand_2x2_kernel(const Plan plan) {
   using T = typename S::Element;
   constexpr int kWindows = expand_window_rows(S::kAccessBytes);
-  const uint32_t item = blockIdx.x * kThreads + threadIdx.x;
+  const uint32_t item = blockIdx.x * blockDim.x + threadIdx.x;
   Place place = plan.locate<S::kChannelsInner>(item);
   (S::kChannelsInner ? place.c : place.x) *= S::kBig;
   place.y *= kWindows;

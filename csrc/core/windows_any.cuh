@@ -14,8 +14,8 @@ namespace tno::windows {
 // loads share its cache lines.
 template <class T, int kLanes, class Rule>
 __global__ void __launch_bounds__(kThreads) reduce_any_kernel(const Plan plan) {
-  constexpr int kInFlight = 4;
-  const uint32_t item = blockIdx.x * kThreads + threadIdx.x;
+  constexpr int kInFlight = 9;  // One trip for 3x3, and few idle loads for 4x4, 5x5 or 6x6.
+  const uint32_t item = blockIdx.x * blockDim.x + threadIdx.x;
   Place place = plan.channels_inner ? plan.locate<true>(item) : plan.locate<false>(item);
   place.c *= kLanes;
   await_previous_kernel();
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads) reduce_any_kernel(const Plan plan) {
 // only if the position points to it, and otherwise zero, as do the cells outside every window.
 template <class T, int kLanes, bool kRouted>
 __global__ void __launch_bounds__(kThreads) expand_any_kernel(const Plan plan) {
-  const uint32_t item = blockIdx.x * kThreads + threadIdx.x;
+  const uint32_t item = blockIdx.x * blockDim.x + threadIdx.x;
   Place place = plan.channels_inner ? plan.locate<true>(item) : plan.locate<false>(item);
   (plan.channels_inner ? place.c : place.x) *= kLanes;
   await_previous_kernel();

@@ -45,12 +45,20 @@ _TWELVE_CHANNELS = one_input(2, 12, 4, 6).but(channels_last=True)
 # For kernels that the table's samples do not reach.
 FURTHER_SAMPLES = {
     "activation": [
-        one_input(*shape, kind=kind) for kind in (-1, -4, -6) for shape in ((3, 67), _PACKED)
+        one_input(*shape, kind=kind)
+        for kind in (1, -1, -2, -3, -4, -6)
+        for shape in ((3, 67), _PACKED)
     ],
     "add": [one_input(*_PACKED, b=0.3)],
     "mul": [one_input(*_PACKED, b=0.3)],
-    "max_pool2d": [_TWELVE_CHANNELS],
-    "upsample_nearest2d": [_TWELVE_CHANNELS],
+    "max_pool2d": [
+        _TWELVE_CHANNELS,
+        one_input(2, 64, 18, 18, kernel_size=3).but(channels_last=True),
+    ],
+    "upsample_nearest2d": [
+        _TWELVE_CHANNELS,
+        one_input(2, 64, 6, 6, scale_factor=3).but(channels_last=True),
+    ],
     "adam": [Sample({f"tensor{i}": (5,) for i in range(2 * count)}) for count in (40, 200)],
     "softmax": [one_input(1, 600_001, dim=1).but(gpu_only=True)],
 }
