@@ -23,18 +23,12 @@ void tuned_forward(const Problem& problem, const Forward& tensors, const Context
 void tuned_backward(const Problem& problem, const Backward& tensors, const Context& context) {
   const Family family = choose(problem, context.gpu).family;
   const bool activated = problem.fusion.activation.kind != ActivationKind::kIdentity;
-  if (family == Family::kThinInput && problem.fusion.pool && tensors.grad_input.present() &&
-      (tensors.grad_weight.present() || tensors.grad_bias.present())) {
-    // Only the input's gradient needs the full-size one; the parameters' read a quarter as much.
-    Backward parameters = tensors, input = tensors;
-    parameters.grad_input = input.grad_weight = input.grad_bias = {};
-    tuned_backward(problem, parameters, context);
-    return tuned_backward(problem, input, context);
-  }
-  // A network's first layer expands its gradient as it loads it. Elsewhere two kernels read it, or
-  // it must be copied anyway.
-  const bool expands_itself = family == Family::kThinInput && !tensors.grad_input.present() &&
-                              (problem.fusion.pool || is_dense(tensors.grad_output, problem.dtype));
+  // A thin input's kernels expand the gradient as they load it where that saves most: behind a
+  // pool, or where only one of them reads it and it needs no copy anyway.
+  const bool expands_itself =
+      family == Family::kThinInput &&
+      (problem.fusion.pool ||
+       (!tensors.grad_input.present() && is_dense(tensors.grad_output, problem.dtype)));
 
   const Stager stager(problem.dtype, context);
   Problem remaining = problem;

@@ -107,10 +107,12 @@ class ColumnSums {
     const View4& thin = pass_.thin;
     const int64_t offset = thin.offset(image, channel(), y, x);
     const int rows = static_cast<int>(thin.size.h - y);
-    with_formula(pass_.fusion.activation, [&](auto formula) {
+    if constexpr (!B::kPooled) {  // Behind a pool, the activation is the wide tensor's.
+      with_formula(pass_.fusion.activation, [&](auto formula) {
 #pragma unroll
-      for (float& output : outputs) output = formula.value(output);
-    });
+        for (float& output : outputs) output = formula.value(output);
+      });
+    }
     with_element(thin.dtype, [&](auto tag) {
       auto* target = static_cast<decltype(tag)*>(thin.data) + offset;
 #pragma unroll

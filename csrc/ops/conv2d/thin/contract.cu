@@ -14,6 +14,7 @@ using Plan = ContractPlan;
 
 struct Job {
   Pass pass;
+  SavedOutput saved;
   Plan plan;
 };
 
@@ -123,7 +124,7 @@ __global__ void __launch_bounds__(B::kMostWarps* kLanes, kIsStrict<T> ? 1 : B::k
   const Plan& plan = job.plan;
   const Post post = my_post(plan);
   unsigned char* shared = dynamic_shared_memory();
-  PixelStream<T, B> stream(job.pass, plan, post, shared);
+  PixelStream<T, B> stream(job.pass, job.saved, plan, post, shared);
   const Filter<T, B> filter(job, shared + plan.filter_start);
   ColumnSums<T, B> columns(job.pass, plan, post, shared + plan.sums_start);
 
@@ -168,8 +169,8 @@ __global__ void __launch_bounds__(B::kMostWarps* kLanes, kIsStrict<T> ? 1 : B::k
 }
 
 template <class B>
-void launch_contract(const Pass& pass, const Context& context) {
-  const Job job{pass, plan_contract<B>(pass, context.gpu)};
+void launch_contract(const Pass& pass, const SavedOutput& saved, const Context& context) {
+  const Job job{pass, saved, plan_contract<B>(pass, context.gpu)};
   const Plan& plan = job.plan;
   const LaunchShape shape{dim3(plan.blocks, plan.slices), dim3(plan.threads()), plan.shared_bytes};
   with_product_type(pass.dtype, pass.strict, [&](auto tag) {
@@ -179,13 +180,17 @@ void launch_contract(const Pass& pass, const Context& context) {
 
 }  // namespace
 
-void contract(const Pass& pass, const Context& context) {
+void contract(const Pass& pass, const SavedOutput& saved, const Context& context) {
   if (pass.fusion.upsample) {
-    if (pass.kernel == 3) return launch_contract<Band<3, true>>(pass, context);
-    return launch_contract<Band<5, true>>(pass, context);
+    if (pass.kernel == 3) return launch_contract<Band<3, true>>(pass, saved, context);
+    return launch_contract<Band<5, true>>(pass, saved, context);
   }
-  if (pass.kernel == 3) return launch_contract<Band<3, false>>(pass, context);
-  return launch_contract<Band<5, false>>(pass, context);
+  if (pass.fusion.pool) {
+    if (pass.kernel == 3) return launch_contract<Band<3, false, true>>(pass, saved, context);
+    return launch_contract<Band<5, false, true>>(pass, saved, context);
+  }
+  if (pass.kernel == 3) return launch_contract<Band<3, false>>(pass, saved, context);
+  return launch_contract<Band<5, false>>(pass, saved, context);
 }
 
 }  // namespace tno::conv2d::thin

@@ -15,20 +15,21 @@ constexpr int kWarpColumns = 8;
 constexpr int kChunkBytes = 4 * kVectorBytes;  // Of one pixel's channels.
 
 // The rows of the wide image that a warp multiplies together, and the outputs that they make.
-template <int Kernel, bool Upsample>
+template <int Kernel, bool Upsample, bool Pooled = false>
 struct Band {
   static constexpr int kKernel = Kernel;
+  static constexpr bool kPooled = Pooled;
   static constexpr int kScale = Upsample ? 2 : 1;
   // Behind an upsample, the taps of either kernel size fall on 3 x 3 wide pixels.
   static constexpr int kOverlap = Upsample ? 2 : Kernel - 1;
   static constexpr int kRows = 8;
   static constexpr int kWideRows = kRows + kOverlap;
   static constexpr int kOutputRows = kRows * kScale;
-  // Eight warps keep enough bytes in flight, and twelve hide a 5x5 kernel's longer products.
-  // Registers allow no more, and a second block on a multiprocessor only for the plain 3x3
-  // outside strict float32.
-  static constexpr int kMostWarps = Kernel == 5 && !Upsample ? 12 : 8;
-  static constexpr int kMostBlocks = Kernel == 3 && !Upsample ? 2 : 1;
+  // Eight warps keep enough bytes in flight, and twelve hide a 5x5 kernel's longer products or the
+  // undoing of a pool. Registers allow no more, and a second block on a multiprocessor only for the
+  // plain 3x3 outside strict float32.
+  static constexpr int kMostWarps = (Kernel == 5) != Pooled && !Upsample ? 12 : 8;
+  static constexpr int kMostBlocks = Kernel == 3 && !Upsample && !Pooled ? 2 : 1;
   // A product has 16 rows, one for each thin channel and tap column. A 5x5 kernel's fourth channel
   // does not fit, and is left to a second slice of the grid.
   static constexpr int kChannels = std::min(16 / Kernel, kMaxThinChannels);
@@ -37,7 +38,11 @@ struct Band {
   // A term's weights for one chunk and all tap rows, and a gap to the same end.
   static constexpr int kTermBytes = Kernel * kChunkBytes + kVectorBytes;
   static constexpr int kRowBytes = kWarpColumns * kChunkBytes;
-  static constexpr int kStageBytes = kWideRows * kRowBytes;
+  // Behind a pool, a stage holds the windows that the rows fall in: their gradients, their outputs
+  // and their positions, which take at most half the room.
+  static constexpr int kStoredRows = Pooled ? kWideRows / 2 + 1 : kWideRows;
+  static constexpr int kPlaneBytes = kStoredRows * kRowBytes;
+  static constexpr int kStageBytes = Pooled ? 2 * kPlaneBytes + kPlaneBytes / 2 : kPlaneBytes;
 
   // The wide row or column that an output meets through a tap.
   static TNO_HOST_DEVICE constexpr int source(int output, int tap) {

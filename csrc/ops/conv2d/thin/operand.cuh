@@ -3,7 +3,9 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
+#include "core/activation.h"
 #include "core/element.cuh"
 #include "core/view.h"
 #include "mma/fragment_product.cuh"
@@ -83,6 +85,30 @@ __device__ __forceinline__ Run<uint32_t, 4> pack_vector(const float* values) {
     }
   }
   return words;
+}
+
+// A vector of gradients, carried back through the activation that made `outputs`.
+template <class Formula, class T>
+__device__ __forceinline__ Run<uint32_t, 4> carry_back(const Formula& formula,
+                                                       const Vector<T>& gradients,
+                                                       const Vector<T>& outputs) {
+  if constexpr (std::is_same_v<Formula, Relu> && !kIsFloat32<T>) {
+    // Two values at a time, in a quarter of the instructions.
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    auto words = bits_as<Run<uint32_t, 4>>(gradients);
+    const auto pairs = bits_as<Run<Pair, 4>>(outputs);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words.values[i] &= ~__hle2_mask(pairs.values[i], bits_as<Pair>(0U));
+    return words;
+  } else {
+    float values[Vector<T>::kSize];
+#pragma unroll
+    for (int i = 0; i < Vector<T>::kSize; ++i) {
+      values[i] = formula.gradient(static_cast<float>(gradients.values[i]),
+                                   static_cast<float>(outputs.values[i]));
+    }
+    return pack_vector<T>(values);
+  }
 }
 
 // sums (16 x 8) += A (16 x 16) * B (16 x 8). `upper` and `lower` are rows quad and quad + 8 of A.

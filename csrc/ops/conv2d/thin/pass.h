@@ -38,14 +38,14 @@ struct Pass {
 // Writes `wide`, and with a pool its winners' positions unless they are null.
 void expand(const Pass& pass, uint8_t* positions, const Context& context);
 
-// Writes `thin`.
-void contract(const Pass& pass, const Context& context);
-
 // What carries a wide gradient back through a fused activation and pool.
 struct SavedOutput {
   const void* values;
   const uint8_t* positions;
 };
+
+// Writes `thin`. Only with a pool is `wide` a gradient that needs `saved`.
+void contract(const Pass& pass, const SavedOutput& saved, const Context& context);
 
 enum class BiasSide : uint8_t { kWide, kThin };
 

@@ -87,15 +87,16 @@ void thin_input_backward(const Problem& problem, const Backward& tensors, const 
   const bool for_input = tensors.grad_input.present();
   const View4 gradient = for_input ? stager.dense(tensors.grad_output)
                                    : source_for(problem, tensors.grad_output, stager);
+  const bool activated = problem.fusion.activation.kind != ActivationKind::kIdentity;
+  const thin::SavedOutput saved{activated ? stager.dense(tensors.output).data : nullptr,
+                                tensors.positions};
   if (wants_parameters(tensors)) {
-    const bool activated = problem.fusion.activation.kind != ActivationKind::kIdentity;
-    const thin::SavedOutput saved{activated ? stager.dense(tensors.output).data : nullptr,
-                                  tensors.positions};
     thin::correlate(
         forward_pass(problem, tensors.input, gradient, tensors.grad_weight, tensors.grad_bias),
         saved, thin::BiasSide::kWide, context);
   }
-  if (for_input) thin::contract(to_input(problem, tensors, tensors.grad_input, gradient), context);
+  if (!for_input) return;
+  thin::contract(to_input(problem, tensors, tensors.grad_input, gradient), saved, context);
 }
 
 void thin_output_backward(const Problem& problem, const Backward& tensors, const Context& context) {
@@ -121,7 +122,7 @@ void thin_forward(const Problem& problem, const Forward& tensors, const Context&
     return forward_pass(problem, input, output, tensors.weight, tensors.bias);
   };
   if (!has_thin_input(problem)) {
-    return thin::contract(pass(stager.dense(tensors.input), tensors.output), context);
+    return thin::contract(pass(stager.dense(tensors.input), tensors.output), {}, context);
   }
   const View4 target = target_for(problem, tensors.output, stager);
   thin::expand(pass(tensors.input, target), tensors.positions, context);

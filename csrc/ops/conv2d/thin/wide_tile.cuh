@@ -67,13 +67,8 @@ class WideTile {
         auto* mine = reinterpret_cast<Vector<T>*>(records_[spot.row + down][spot.column]);
         const Vector<T> gradients = mine[spot.vector];
         const Vector<T> outputs = mine[spot.vector + kLineVectors];
-        float values[kSize];
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) {
-          values[i] = formula.gradient(static_cast<float>(gradients.values[i]),
-                                       static_cast<float>(outputs.values[i]));
-        }
-        *reinterpret_cast<Run<uint32_t, 4>*>(mine + spot.vector) = pack_vector<T>(values);
+        *reinterpret_cast<Run<uint32_t, 4>*>(mine + spot.vector) =
+            carry_back(formula, gradients, outputs);
       }
     });
   }
