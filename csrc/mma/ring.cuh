@@ -39,12 +39,14 @@ struct RingCursor {
 template <int MaxStages>
 class Ring {
  public:
-  // Called by one whole warp, and followed by a block-wide barrier.
+  // Called by one whole warp, and followed by a block-wide barrier. One lane does it all: shared
+  // out among the lanes, it compiles to a loop with a fence for every barrier.
   __device__ __forceinline__ void init(int reading_warps) {
-    static_assert(MaxStages <= kWarpThreads);
-    if (lane_index() < MaxStages) {
-      full_[lane_index()].init(1);
-      empty_[lane_index()].init(reading_warps);
+    if (lane_index() != 0) return;
+#pragma unroll
+    for (int slot = 0; slot < MaxStages; ++slot) {
+      full_[slot].init(1);
+      empty_[slot].init(reading_warps);
     }
     fence_async_proxy();
   }

@@ -62,8 +62,9 @@ class Correlator {
     // The first tile reads all of the gradient; folded, each of the first four reads one parity.
     const bool sums_bias = p_.partials.bias != nullptr && tile_.in_tile < filter_.parities();
     if (warp == kLoaderWarp) {
-      if (lane_index() < kMaxPatchStages) {
-        barriers_.transposed[lane_index()].init(Partials::kBiasWarps);
+      if (kTf32 && lane_index() == 0) {
+#pragma unroll
+        for (Barrier& barrier : barriers_.transposed) barrier.init(Partials::kBiasWarps);
       }
       barriers_.ring.init(team_ * kWarpsPerGroup +
                           (sums_bias && !kTf32 ? Partials::kBiasWarps : 0));
