@@ -150,7 +150,8 @@ double tile_cycles(const ConvolveShape& shape, const ConvolveTiling& t, const Wo
 
 void consider_tiles(const ConvolveShape& shape, const Steps& spread, const GpuInfo& gpu,
                     Cheapest<ConvolveTiling>& cheapest) {
-  constexpr double kPoolCyclesPerPixel = 12;
+  // A pool is long straight code, whose first run waits for every line of its instructions.
+  constexpr double kPoolCyclesPerPixel = 30;
   const Stencil stencil = shape.stencil(spread);
   const Work mean = work_of(stencil, [](const Sweep& sweep, auto field) {
     return static_cast<double>(sweep.total(field)) / sweep.phases;
