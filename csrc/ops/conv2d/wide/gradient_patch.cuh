@@ -73,15 +73,25 @@ class GradientPatch {
                                       int warp) {
     const int first =
         first_own_row * kRowBytes + (warp * kWarpThreads + lane_index()) * kVectorBytes;
-    [[maybe_unused]] constexpr int kUnrolled = 4 / kBlocks;
-#pragma unroll kUnrolled
-    for (int offset = first; offset < rows * kRowBytes;
-         offset += Partials::kBiasWarps * kWarpThreads * kVectorBytes) {
+    // Beside wgmma every trip to shared memory is slow, so a small patch takes only one.
+    constexpr int kLoads = 6, kSweeps = kLoads / kBlocks;
+    constexpr int kSweepBytes = Partials::kBiasWarps * kWarpThreads * kVectorBytes;
+    const int bytes = rows * kRowBytes;
+#pragma unroll 1
+    for (int start = first; start < bytes; start += kSweeps * kSweepBytes) {
+      uint4 loaded[kLoads] = {};
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        const Vector<T> pixel = *reinterpret_cast<const Vector<T>*>(
-            patch + block * rows * kRowBytes + swizzled<kSwizzleBytes>(offset));
-        add(block, pixel);
+      for (int i = 0; i < kLoads; ++i) {
+        const int offset = start + i / kBlocks * kSweepBytes;
+        if (offset >= bytes) continue;
+        loaded[i] = *reinterpret_cast<const uint4*>(patch + i % kBlocks * bytes +
+                                                    swizzled<kSwizzleBytes>(offset));
+      }
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) {
+        Vector<T> pixel;
+        memcpy(static_cast<void*>(&pixel), &loaded[i], sizeof pixel);
+        add(i % kBlocks, pixel);
       }
     }
   }

@@ -17,6 +17,7 @@ namespace {
 
 constexpr int kFewLoads = 2;
 constexpr int kManyLoads = 8;
+constexpr int kMostSharers = 4;
 // Left to itself the compiler aims for more blocks, and saves registers by loading one at a time.
 constexpr int kBlocksAtOnce = 8;
 
@@ -73,14 +74,16 @@ __device__ __forceinline__ void sum_bias(const Params& p, const OutBlock& block,
     store_any(p.grad_bias, (block.first_channel + column) * p.grad_bias.stride.c, sum);
 }
 
+// The terms come in fours, `step` apart.
 template <int Loads>
-__device__ __forceinline__ void add_terms(float (&sums)[4], const float4* term, int64_t step,
-                                          int count) {
+__device__ __forceinline__ void add_terms(float (&sums)[4], const float4* (&terms)[kParities],
+                                          int64_t step, int count) {
   for (; count > 0; count -= Loads) {
     float4 loaded[Loads] = {};
 #pragma unroll
-    for (int i = 0; i < Loads; ++i, term += step) {
-      if (i < count) loaded[i] = __ldcg(term);
+    for (int i = 0; i < Loads; ++i) {
+      if (i < count) loaded[i] = __ldcg(terms[i % kParities]);
+      terms[i % kParities] += step;
     }
 #pragma unroll
     for (const float4& four : loaded) {
@@ -92,8 +95,8 @@ __device__ __forceinline__ void add_terms(float (&sums)[4], const float4* term, 
   }
 }
 
-// `Sharers` lanes split the terms of the four values that one thread of correlate held together:
-// each takes a parity of a folded filter, or else every so many terms.
+// `Sharers` lanes split the terms of the four values that one thread of correlate held together.
+// A folded filter has each term once for every parity.
 template <int Sharers, int Loads>
 __device__ __forceinline__ void sum_weights(const Params& p, unsigned warp, int in_block,
                                             const OutBlock& block) {
@@ -114,16 +117,25 @@ __device__ __forceinline__ void sum_weights(const Params& p, unsigned warp, int 
   const int warp_channel = in_block * kTileChannels + thread / kWarpThreads * 16;
   if (warp_channel >= gradient.size.c) return;
 
-  const bool folded = Sharers == kParities && partials.filter.folded;
-  const int tap =
-      (folded ? partials.filter.y.folded_tap(sharer / 2, r) : r) * partials.filter.x.taps +
-      (folded ? partials.filter.x.folded_tap(sharer % 2, s) : s);
-  const float* const first =
-      partials.weights + partials.offset_of(folded ? 0 : sharer, block.index, in_block, tap);
+  const Filter& filter = partials.filter;
+  const bool folded = Loads >= kParities && filter.folded;
+  const int64_t term_step = partials.offset_of(Sharers, 0, 0, 0) / 4;
+  const float4* const first =
+      reinterpret_cast<const float4*>(partials.weights +
+                                      partials.offset_of(sharer, block.index, in_block, 0)) +
+      octet * kGroupThreads + place;
+  const float4* terms[kParities];
+#pragma unroll
+  for (int i = 0; i < kParities; ++i) {
+    const int tap =
+        folded ? filter.y.folded_tap(i / 2, r) * filter.x.taps + filter.x.folded_tap(i % 2, s)
+               : r * filter.x.taps + s;
+    terms[i] = first + tap * partials.tap_floats() / 4 + (folded ? 0 : i * term_step);
+  }
   float sums[4] = {};
-  add_terms<Loads>(sums, reinterpret_cast<const float4*>(first) + octet * kGroupThreads + place,
-                   partials.offset_of(folded ? 1 : Sharers, 0, 0, 0) / 4,
-                   folded ? partials.terms : ceil_div(partials.terms - sharer, Sharers));
+  await_data(p.ready);
+  add_terms<Loads>(sums, terms, folded ? term_step : kParities * term_step,
+                   ceil_div(partials.terms - sharer, Sharers) * filter.parities());
 
   // TF32 deals channels to wgmma's rows and columns in its own order: see correlate.
   const bool tf32 = partials.tf32;
@@ -165,12 +177,13 @@ __device__ __forceinline__ void sum_weights(const Params& p, unsigned warp, int 
 template <int Sharers, int Loads>
 __global__ void __launch_bounds__(kGroupThreads, kBlocksAtOnce)
     sum_terms(const __grid_constant__ Params p) {
-  await_data(p.ready);
+  release_next_kernel();
   const unsigned warp = blockIdx.x * kWarpsPerGroup + threadIdx.x / kWarpThreads;
   const OutBlock block = out_block_of(p, blockIdx.z);
   if (blockIdx.y > 0) {
     sum_weights<Sharers, Loads>(p, warp, static_cast<int>(blockIdx.y) - 1, block);
   } else if (p.grad_bias.present()) {
+    await_data(p.ready);
     for (int column = warp; column < block.channels; column += gridDim.x * kWarpsPerGroup) {
       sum_bias(p, block, column);
     }
@@ -206,9 +219,10 @@ void sum_partials(const Partials& partials, const View4& grad_weight, const View
                  Divisor(partials.out_blocks),
                  ready,
                  recount};
-  if (filter.folded || partials.terms > 2 * kManyLoads) {
-    launch_sum<kParities, kManyLoads>(p, taps, context);
-  } else if (partials.terms > kFewLoads) {
+  const int terms = partials.terms * filter.parities();
+  if (terms > 2 * kManyLoads) {
+    launch_sum<kMostSharers, kManyLoads>(p, taps, context);
+  } else if (terms > kFewLoads) {
     launch_sum<1, kManyLoads>(p, taps, context);
   } else {
     launch_sum<1, kFewLoads>(p, taps, context);
