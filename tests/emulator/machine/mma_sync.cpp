@@ -23,6 +23,7 @@ struct MatrixAccess {
   uint32_t* registers;
   int count;
   bool transposed;
+  bool stores = false;
 };
 
 struct Copy {
@@ -67,7 +68,7 @@ void move_matrices(const Lanes& lanes) {
       if (mine.transposed) std::swap(row, column);
       auto* shared = lane_of<MatrixAccess>(lanes, half / 2 * 8 + row).row + column * kBytes;
       auto* held = reinterpret_cast<unsigned char*>(mine.registers) + half * kBytes;
-      memcpy(held, shared, kBytes);
+      memcpy(mine.stores ? shared : held, mine.stores ? held : shared, kBytes);
     }
   }
 }
@@ -85,6 +86,13 @@ void load_matrices(uint32_t* registers, int count, const void* shared_row, bool 
     require_shared("ldmatrix", row, kChunkBytes, kChunkBytes);
   MatrixAccess access{row, registers, count, transposed};
   meet_warp("ldmatrix", kWholeWarp, &access, move_matrices);
+}
+
+void store_matrices_transposed(void* shared_row, const uint32_t (&registers)[4]) {
+  require_shared("stmatrix", shared_row, kChunkBytes, kChunkBytes);
+  MatrixAccess access{static_cast<unsigned char*>(shared_row), const_cast<uint32_t*>(registers), 4,
+                      true, true};
+  meet_warp("stmatrix", kWholeWarp, &access, move_matrices);
 }
 
 void begin_copies() { copies.assign(block_size(), {}); }

@@ -10,30 +10,35 @@
 #include "mma/descriptor.cuh"
 #include "mma/ring.cuh"
 #include "ops/conv2d/wide/tiling.h"
+#include "ptx/store_matrices.cuh"
 
 namespace tno::conv2d::wide {
 
 // Called by a whole warpgroup, with a barrier of its own. Once its first warp returns, the stage is
-// free. A thread writes only its first `lines`.
+// free. A warp writes only its first `lines`. The channels are in their own order.
 template <class T, int Pixels>
 __device__ __forceinline__ void store_box(const float (&sums)[Pixels / 2],
                                           const Activation& activation, int lines,
                                           unsigned char* stage, const CUtensorMap& output,
                                           const int32_t (&corner)[5], int warp, int barrier) {
   constexpr int kLineBytes = kStripWidth * kSliceBytes;
-  const int first = lane_index() % 4 * 2 * kSliceBytes + (warp * 16 + lane_index() / 4 * 2) * 2;
-  unsigned char* const left = stage + swizzled<kSliceBytes>(first);
-  unsigned char* const right = stage + swizzled<kSliceBytes>(first + kSliceBytes);
+  // One store takes a warp's 16 channels of two lines.
+  const int pixel = lane_index() / 16 * kStripWidth + lane_index() % kStripWidth;
+  const int vector = warp * 2 + lane_index() / 8 % 2;
+  unsigned char* const first =
+      stage + swizzled<kSliceBytes>(pixel * kSliceBytes + vector * kVectorBytes);
   named_barrier_sync(barrier, kGroupThreads);
   with_formula(activation, [&](auto f) {
 #pragma unroll
-    for (int line = 0; line < Pixels / kStripWidth; ++line) {
-      if (line % 2 == 0 && line >= lines) break;
-      const float* four = sums + 4 * line;
-      store_pair(reinterpret_cast<T*>(left + line * kLineBytes), f.value(four[0]),
-                 f.value(four[2]));
-      store_pair(reinterpret_cast<T*>(right + line * kLineBytes), f.value(four[1]),
-                 f.value(four[3]));
+    for (int line = 0; line < Pixels / kStripWidth; line += 2) {
+      if (line >= lines) break;
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] =
+            pack_pair<T>(f.value(sums[4 * line + 2 * i]), f.value(sums[4 * line + 2 * i + 1]));
+      }
+      store_matrices_transposed(first + line * kLineBytes, pairs);
     }
   });
   fence_async_proxy();

@@ -44,13 +44,17 @@ __device__ __forceinline__ void compute_tiles(const ConvolveParams& p, Shared sh
   // A block often keeps its channels, and a load would delay each of its tiles.
   float bias[2] = {};
   int bias_channel = -1;
+  // See map_weights.
+  const bool boxes = sizeof(T) == 2 && p.tiling.stores_boxes;
+  const int quad_channels = boxes ? 1 : 2, second_channel = boxes ? 8 : 1;
 
   const auto tiles = static_cast<unsigned>(p.tiling.tiles);
   for (unsigned tile = blockIdx.x + (group - member) * gridDim.x; tile < tiles;
        tile += (in_turns ? kGroups : 1) * gridDim.x) {
     const Corner tile_corner = locate(p, tile);
     Corner corner = tile_corner;
-    corner.channel += member * kTileChannels + warp % kWarpsPerGroup * 16 + lane_index() / 4 * 2;
+    const int warp_channel = corner.channel + member * kTileChannels + warp % kWarpsPerGroup * 16;
+    corner.channel = warp_channel + lane_index() / 4 * quad_channels;
     corner.column += lane_index() % 4 * 2;
 
     const int channel = corner.group * p.channels + corner.channel;
@@ -58,9 +62,9 @@ __device__ __forceinline__ void compute_tiles(const ConvolveParams& p, Shared sh
     if (p.bias.present() && channel != bias_channel) {
       bias_channel = corner.channel < p.channels ? channel : INT32_MAX;
       for (int i = 0; i < 2; ++i) {
-        if (corner.channel + i >= p.channels) break;
-        bias[i] =
-            static_cast<float>(static_cast<T>(load_any(p.bias, (channel + i) * p.bias.stride.c)));
+        if (corner.channel + i * second_channel >= p.channels) break;
+        bias[i] = static_cast<float>(
+            static_cast<T>(load_any(p.bias, (channel + i * second_channel) * p.bias.stride.c)));
       }
     }
     float sums[Pixels / 2];
@@ -79,16 +83,19 @@ __device__ __forceinline__ void compute_tiles(const ConvolveParams& p, Shared sh
     };
     if constexpr (Split) {
       products.accumulate_split(sums, phases_of(p, corner), hand_over);
+    } else if (sizeof(T) == 2 && p.transposed_weights) {
+      products.template accumulate<T, sizeof(T) == 2 ? Major::kMN : Major::kK>(
+          sums, phases_of(p, corner), hand_over);
     } else {
       products.template accumulate<T>(sums, phases_of(p, corner), hand_over);
     }
     if constexpr (sizeof(T) == 2) {
-      if (p.tiling.stores_boxes) {
+      if (boxes) {
         const auto [y, x] = phases_of(p, corner);
         const int stage = products.last_pixels();
         store_box<T, Pixels>(
             sums, p.epilogue.activation,
-            corner.channel < p.channels ? min(y.count - corner.row, Pixels) * p.tiling.images : 0,
+            warp_channel < p.channels ? min(y.count - corner.row, Pixels) * p.tiling.images : 0,
             shared.pixels + stage * p.tiling.pixel_stage_bytes, p.output,
             {tile_corner.channel, tile_corner.column * p.stencil.x.target_step + x.first_target,
              corner.image, corner.row * p.stencil.y.target_step + y.first_target, corner.group},
@@ -142,19 +149,34 @@ CUtensorMap map_pixels(const View4& image, const Filter& filter, const ConvolveT
                          {kSliceBytes, !filter.split});
 }
 
-// A thread gets rows i and i + 8 of each 16. The box deals channels 2 i and 2 i + 1 to those rows,
-// so that the thread can store them as a pair.
-CUtensorMap map_weights(const Convolution& job, int group_rows) {
+// A thread gets rows i and i + 8 of each 16. Unless the tiling stores boxes, the box deals channels
+// 2 i and 2 i + 1 to those rows, so that the thread can store them as a pair.
+CUtensorMap map_weights(const Convolution& job, const ConvolveTiling& tiling, int group_rows) {
   const TapMatrices& weights = job.weights;
   const Filter& filter = job.filter;
+  const DType dtype = job.input.dtype;
+  const BoxAxis columns{weights.columns, 1, kSliceBytes / size_of(dtype)};
+  const BoxAxis taps{filter.planes() * filter.taps(), weights.tap_stride, 1};
+  const int64_t stride = weights.row_stride;
+  if (weights.transposed) {
+    const int64_t rows = job.input.size.c / filter.groups;
+    return make_tensor_map(weights.data, dtype,
+                           {columns,
+                            {1, stride, 1},
+                            {rows, stride, columns.box},
+                            {filter.groups, rows * stride, 1},
+                            taps},
+                           {kSliceBytes});
+  }
   constexpr int kRows = TapMatrices::kRowMultiple;
+  const bool deals = !tiling.stores_boxes;
   return make_tensor_map(
-      weights.data, job.input.dtype,
-      {{weights.columns, 1, kSliceBytes / size_of(job.input.dtype)},
-       {kRows / 2, 2 * weights.row_stride, kRows / 2},
-       {2, weights.row_stride, 2},
-       {filter.groups * group_rows / kRows, kRows * weights.row_stride, kTileChannels / kRows},
-       {filter.planes() * filter.taps(), weights.tap_stride, 1}},
+      weights.data, dtype,
+      {columns,
+       {kRows / 2, deals ? 2 * stride : stride, kRows / 2},
+       {2, deals ? stride : kRows / 2 * stride, 2},
+       {filter.groups * group_rows / kRows, kRows * stride, kTileChannels / kRows},
+       taps},
       {kSliceBytes, !filter.split});
 }
 
@@ -195,10 +217,9 @@ ConvolveShape shape_of(const Convolution& job) {
           has_aligned_pixels(job.output) && size.c % kWideMultiple == 0};
 }
 
-void convolve(const Convolution& job, const Context& context) {
+void convolve(const Convolution& job, const ConvolveTiling& tiling, const Context& context) {
   const ConvolveShape sizes = shape_of(job);
   const Filter& filter = job.filter;
-  const ConvolveTiling tiling = tile_convolution(sizes, context.gpu);
   const Stencil stencil = sizes.stencil(tiling.spread);
   ConvolveParams p{
       .tiling = tiling, .digits = digits_of(tiling, stencil, filter.groups), .stencil = stencil};
@@ -221,7 +242,8 @@ void convolve(const Convolution& job, const Context& context) {
   if (tiling.stores_boxes) {
     p.output = map_pixels(job.output, filter, tiling, {1, 1}, {y.target_step, x.target_step});
   }
-  p.weights = map_weights(job, p.weight_rows);
+  p.weights = map_weights(job, tiling, p.weight_rows);
+  p.transposed_weights = job.weights.transposed;
 
   const LaunchShape shape{static_cast<unsigned>(p.tiling.blocks), kThreads, p.tiling.shared_bytes};
   if (filter.split) {

@@ -3,7 +3,7 @@
 //
 // Each kernel awaits the one before it and only then releases the next. So when a kernel starts,
 // all but its immediate predecessor have finished, and one that needs nothing from that
-// predecessor can work beside it.
+// predecessor can work beside it. The final sum releases at once, since whatever follows awaits it.
 #pragma once
 
 #include "core/context.h"
@@ -24,6 +24,9 @@ struct TapMatrices {
 
   void* data;
   int64_t columns, row_stride, tap_stride;
+  // The layer's own weights, as they are, for its input gradient: then columns are output channels,
+  // and the strides are those of the transposed matrices. Only for a tiling that stores boxes.
+  bool transposed = false;
 };
 
 // Returns the first of a dense float32 tensor's two planes. Tensors that are to be multiplied must
@@ -31,8 +34,8 @@ struct TapMatrices {
 View4 split_values(const View4& dense, Direction direction, const Context& context);
 
 // Converts, folds or splits the weights; for kBackward, also transposes them.
-TapMatrices pack_weights(const View4& weight, DType dtype, const Filter& filter,
-                         Direction direction, const Context& context);
+TapMatrices pack_weights(View4 weight, DType dtype, const Filter& filter, Direction direction,
+                         const Context& context);
 
 struct Convolution {
   // With a pool the output is dense channels-last; with an activation it has pairs (see layouts.h).
@@ -49,7 +52,7 @@ struct Convolution {
 };
 
 ConvolveShape shape_of(const Convolution& job);
-void convolve(const Convolution& job, const Context& context);
+void convolve(const Convolution& job, const ConvolveTiling& tiling, const Context& context);
 
 // Zeroes the pixels that no tap reads. `grad_input` is dense, with its channels padded to a
 // multiple of 8.

@@ -7,6 +7,7 @@
 #include "core/divisor.h"
 #include "core/element.cuh"
 #include "core/launch.cuh"
+#include "ops/conv2d/stager.h"
 #include "ops/conv2d/wide/kernels.h"
 
 namespace tno::conv2d::wide {
@@ -98,8 +99,10 @@ void order_axes(Params& p) {
 
 }  // namespace
 
-TapMatrices pack_weights(const View4& weight, DType dtype, const Filter& filter,
-                         Direction direction, const Context& context) {
+TapMatrices pack_weights(View4 weight, DType dtype, const Filter& filter, Direction direction,
+                         const Context& context) {
+  // Only an autocast to float32 widens weights, which is too rare for kernels of its own.
+  if (size_of(weight.dtype) < size_of(dtype)) weight = Stager(dtype, context).dense(weight);
   const bool transposed = direction == Direction::kBackward;
   Params p{.from = weight, .across = filter.x};
   p.from.size.n /= filter.groups;
@@ -123,8 +126,10 @@ TapMatrices pack_weights(const View4& weight, DType dtype, const Filter& filter,
     with_element(dtype, [&](auto to) {
       using From = decltype(from);
       using To = decltype(to);
-      if (!filter.folded) return launch<pack<From, To, false>>(context, shape, p);
-      return launch<pack<From, To, true>>(context, shape, p);
+      if constexpr (sizeof(From) >= sizeof(To)) {
+        if (!filter.folded) return launch<pack<From, To, false>>(context, shape, p);
+        launch<pack<From, To, true>>(context, shape, p);
+      }
     });
   });
   if (filter.split) {

@@ -46,17 +46,17 @@ class TileProducts {
     weights_.skip(planes * weight_stages(phases));
   }
 
-  template <class T, class Callback>
+  template <class T, Major Weights = Major::kK, class Callback>
   __device__ __forceinline__ void accumulate(Sums& sums, const Phases& phases,
                                              const Callback& hand_over) {
     if (tiling_.weights_stay) weights_.lap = 0;
     for_each_stage(phases, hand_over,
                    [&](auto steps, const Operand& a, const Operand& b, int taps) {
-                     multiply_tap<T, steps>(sums, a, b, 0, true);
+                     multiply_tap<T, steps, Weights>(sums, a, b, 0, true);
                      wgmma_wait<1>();
-                     if (taps > 1) multiply_tap<T, steps>(sums, a, b, 1, true);
+                     if (taps > 1) multiply_tap<T, steps, Weights>(sums, a, b, 1, true);
                      release_spent();
-                     if (taps > 2) multiply_tap<T, steps>(sums, a, b, 2, true);
+                     if (taps > 2) multiply_tap<T, steps, Weights>(sums, a, b, 2, true);
                    });
     wgmma_wait<0>();
     pin_registers(sums);
@@ -98,15 +98,17 @@ class TileProducts {
   using Operand = Descriptor<kSliceBytes>;
   static constexpr int kSliceSteps = kSliceBytes / kStepBytes;
 
-  template <class T, int Steps>
+  template <class T, int Steps, Major Weights = Major::kK>
   __device__ __forceinline__ static void multiply_tap(Sums& sums, const Operand& weights,
                                                       const Operand& pixels, int tap,
                                                       bool accumulate) {
+    constexpr int kWeightStep = Weights == Major::kK ? kStepBytes : kTapBytes / kSliceSteps;
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < Steps * kStepBytes; k += kStepBytes) {
-      wgmma<T, Pixels>(sums, weights.at(tap * kTapBytes + k), pixels.at(tap * kSliceBytes + k),
-                       accumulate || k > 0);
+    for (int k = 0; k < Steps; ++k) {
+      wgmma<T, Pixels, Weights, Major::kK>(sums, weights.at(tap * kTapBytes + k * kWeightStep),
+                                           pixels.at(tap * kSliceBytes + k * kStepBytes),
+                                           accumulate || k > 0);
     }
     wgmma_commit();
   }

@@ -30,6 +30,7 @@ struct ConvolveParams {
   int images, channels;  // Of the output, and of one group.
   int64_t row_stride, column_stride;
   int weight_rows, taps_across, taps;
+  bool transposed_weights;
   Ready input_ready, weights_ready;
   Stencil stencil;
 };
@@ -113,7 +114,7 @@ __device__ __forceinline__ void load_weights(const ConvolveParams& p, const Shar
   bool first_load = true;
   RingCursor at{p.tiling.weight_stages};
   const int team = p.tiling.team, stage_bytes = p.tiling.weight_stage_bytes;
-  const auto load_stage = [&](int channel, int matrix_row, int first_tap, int taps) {
+  const auto load_stage = [&](const int32_t (&box)[3], int first_tap, int taps) {
     if (first_load) await_data(p.weights_ready);
     first_load = false;
     Barrier& filled = shared.rings.weights.begin_fill(at, team * taps * kTapBytes);
@@ -124,7 +125,7 @@ __device__ __forceinline__ void load_weights(const ConvolveParams& p, const Shar
         box_load(
             shared.weights + at.slot * stage_bytes + member * (stage_bytes / 2) + tap * kTapBytes,
             &p.weights,
-            {channel, 0, 0, (matrix_row + member * kTileChannels) / TapMatrices::kRowMultiple,
+            {box[0], 0, box[1], box[2] + member * (kTileChannels / TapMatrices::kRowMultiple),
              first_tap + tap * p.stencil.x.tap_step},
             filled);
       }
@@ -135,14 +136,18 @@ __device__ __forceinline__ void load_weights(const ConvolveParams& p, const Shar
   };
   const auto load = [&](const Corner& corner, int plane, const Run& down, const Run& across,
                         int channel) {
+    const int matrix_row = corner.group * p.weight_rows + corner.channel;
+    const bool transposed = p.transposed_weights;
+    const int32_t box[3] = {transposed ? corner.channel : channel, transposed ? channel : 0,
+                            transposed ? corner.group : matrix_row / TapMatrices::kRowMultiple};
 #pragma unroll 1
     for (int row = 0; row < down.taps; ++row) {
       const int first = plane * p.taps + across.first_tap +
                         (down.first_tap + row * p.stencil.y.tap_step) * p.taps_across;
 #pragma unroll 1
       for (int column = 0; column < across.taps; column += kStageTaps) {
-        load_stage(channel, corner.group * p.weight_rows + corner.channel,
-                   first + column * p.stencil.x.tap_step, min(across.taps - column, kStageTaps));
+        load_stage(box, first + column * p.stencil.x.tap_step,
+                   min(across.taps - column, kStageTaps));
       }
     }
   };

@@ -23,6 +23,10 @@ bool needs_packing(const Problem& problem, const View4& weight) {
          weight.size.n / problem.groups % wide::TapMatrices::kRowMultiple != 0;
 }
 
+wide::TapMatrices matrices_of(const View4& weight) {
+  return {weight.data, weight.size.c, weight.stride.n, weight.size.c};
+}
+
 // Whether the kernel should store to `output` itself, rather than to scratch that is then copied.
 bool writes_in_place(const Problem& problem, const wide::Convolution& job, const View4& output) {
   if (output.dtype != problem.dtype) return false;
@@ -107,7 +111,7 @@ void wide_forward(const Problem& problem, const Forward& tensors, const Context&
   wide::Convolution job{.input = operand(problem, input, Direction::kForward, context),
                         .filter = wide::filter_of(problem),
                         .direction = Direction::kForward,
-                        .weights = {weight.data, weight.size.c, weight.stride.n, weight.size.c},
+                        .weights = matrices_of(weight),
                         .bias = tensors.bias,
                         .activation = problem.fusion.activation,
                         .pool = problem.fusion.pool,
@@ -117,12 +121,12 @@ void wide_forward(const Problem& problem, const Forward& tensors, const Context&
   if (pack) job.weights = pack_weights(weight, problem.dtype, job.filter, job.direction, context);
   const View4 output = direct_output(problem, job, tensors.output, true, context);
   straighten(problem, job.input, job.output);
-  wide::convolve(job, context);
+  wide::convolve(job, tile_convolution(shape_of(job), context.gpu), context);
   stager.deliver(output, tensors.output);
 }
 
-// Pack, correlate, convolve, sum: none of them needs the kernel just before it, so the two large
-// ones can share the GPU.
+// Pack (where needed), correlate, convolve, sum: none of them needs the one just before it, so the
+// two large ones can share the GPU.
 void wide_backward(const Problem& problem, const Backward& tensors, const Context& context) {
   const Stager stager(problem.dtype, context);
   const wide::Filter filter = wide::filter_of(problem);
@@ -135,8 +139,7 @@ void wide_backward(const Problem& problem, const Backward& tensors, const Contex
   wide::Correlation to_parameters{.gradient = gradient,
                                   .filter = filter,
                                   .for_weight = tensors.grad_weight.present(),
-                                  .for_bias = tensors.grad_bias.present(),
-                                  .ready = ready_if(for_input)};
+                                  .for_bias = tensors.grad_bias.present()};
   if (for_parameters) {
     to_parameters.input = operand(problem, input, Direction::kForward, context);
     straighten(problem, to_parameters.input, to_parameters.gradient);
@@ -146,7 +149,7 @@ void wide_backward(const Problem& problem, const Backward& tensors, const Contex
   wide::Convolution to_input{.input = gradient,
                              .filter = filter,
                              .direction = Direction::kBackward,
-                             .input_ready = Ready::kAlready,
+                             .weights = matrices_of(tensors.weight),
                              .weights_ready = ready_if(for_parameters)};
   if (for_input) {
     const bool can_clear =
@@ -154,8 +157,6 @@ void wide_backward(const Problem& problem, const Backward& tensors, const Contex
     grad_input =
         direct_output(problem, to_input, grad_input, can_clear || !filter.leaves_gaps(), context);
     if (filter.leaves_gaps()) clear_gaps(grad_input, filter, context);
-    to_input.weights =
-        pack_weights(tensors.weight, problem.dtype, filter, Direction::kBackward, context);
     straighten(problem, to_input.input, to_input.output);
   }
 
@@ -166,9 +167,19 @@ void wide_backward(const Problem& problem, const Backward& tensors, const Contex
     weight_context.gpu.multiprocessors = shares.weight_gradient;
     input_context.gpu.multiprocessors = shares.input_gradient;
   }
+  wide::ConvolveTiling tiling{};
+  if (for_input) tiling = tile_convolution(shape_of(to_input), input_context.gpu);
+  const bool pack = for_input && (!tiling.stores_boxes || needs_packing(problem, tensors.weight));
+  to_input.weights.transposed = true;
+  if (pack) {
+    to_input.weights =
+        pack_weights(tensors.weight, problem.dtype, filter, Direction::kBackward, context);
+  }
+  to_parameters.ready = ready_if(pack);
+  to_input.input_ready = ready_if(pack || for_parameters);
   wide::Partials partials{};
   if (for_parameters) partials = correlate(to_parameters, weight_context);
-  if (for_input) wide::convolve(to_input, input_context);
+  if (for_input) wide::convolve(to_input, tiling, input_context);
   if (for_parameters) {
     sum_partials(partials, tensors.grad_weight, tensors.grad_bias,
                  Recount(problem, input, arriving), ready_if(for_input), context);
