@@ -2,8 +2,10 @@
 //
 // A map is bound by memory, and a thread that loads one element cannot keep enough bytes in flight
 // to fill the bus. So the tuned kernels cut the map into 16-byte packs at the output's boundaries,
-// whatever the length of its rows, and a thread issues the loads of its dense inputs before all
-// else. An input that is broadcast, strided or aligned otherwise is gathered through L1 meanwhile.
+// whatever the length of its rows, and keep to so few registers that every thread of a
+// multiprocessor has one in flight. An input that is broadcast, strided or aligned otherwise is
+// gathered through L1. The first blocks find their addresses, and start their inputs on the way
+// from DRAM, while the previous kernel ends.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +14,7 @@
 #include "core/full_pack.cuh"
 #include "core/map.h"
 #include "core/walk.h"
+#include "ptx/fetch.cuh"
 
 namespace tno {
 
@@ -27,22 +30,33 @@ enum class Traversal : uint8_t { kUp, kDown };
 
 namespace streaming {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kResidentBlocks = 8;
+
+// What bounds the registers. Three inputs need more, and some multiprocessors hold fewer threads.
+TNO_HOST_DEVICE constexpr int least_resident_blocks([[maybe_unused]] int inputs) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+  if (inputs < 3) return kResidentBlocks;
+#endif
+  return kResidentBlocks / 2;
+}
 
 // How an operand's share of a pack lies in memory.
 enum class Access : uint8_t {
-  kFlat,      // Aligned, at the pack's own index.
-  kAligned,   // Aligned, within one row.
-  kConstant,  // One value.
-  kTwoRows,   // In two rows at most.
+  kFlat,     // Aligned, at the pack's own index.
+  kAligned,  // Aligned, within one row.
+  kTwoRows,  // In two rows at most.
   kAnywhere,
 };
+
+__device__ __forceinline__ bool is_one_load(Access access) { return access <= Access::kAligned; }
 
 // The elements before the first whole pack and after the last are loose, and get a thread each, in
 // the first blocks. So do all those of a small map, which is bound by the latency of one thread.
 struct Packs {
   void* data[Map::kMaxOperands];
   uint32_t head, whole, loose, loose_blocks;
+  uint32_t first_wave;                 // In blocks.
+  uint32_t extent[Map::kMaxOperands];  // In elements. 0 for an operand that is spread too thinly.
   Traversal traversal;
 
   template <class T>
@@ -50,20 +64,21 @@ struct Packs {
     return static_cast<T*>(data[k]);
   }
 
-  // Where this thread's packs start. Those past the end repeat the last, which unlike a branch lets
-  // all the loads fly together. Returns how many are real.
-  template <class T, int kCount>
-  __device__ __forceinline__ int find(uint32_t (&index)[kCount]) const {
+  // The number of this thread's pack, which may be past the last.
+  __device__ __forceinline__ uint32_t own() const {
     const bool up = traversal == Traversal::kUp;
-    const uint32_t block = up ? blockIdx.x - loose_blocks : gridDim.x - 1 - blockIdx.x;
-    int real = 0;
+    return (up ? blockIdx.x - loose_blocks : gridDim.x - 1 - blockIdx.x) * kThreads + threadIdx.x;
+  }
+
+  // A broadcast input is fetched by offset and not by use, or all threads would queue for the same
+  // few lines.
+  template <class T, int kInputs>
+  __device__ __forceinline__ void prefetch(uint32_t index) const {
 #pragma unroll
-    for (int v = 0; v < kCount; ++v) {
-      const uint32_t pack = (block * kCount + v) * kThreads + threadIdx.x;
-      index[v] = head + min(pack, whole - 1) * Vector<T>::kSize;
-      real += pack < whole;
+    for (int k = 1; k <= kInputs; ++k) {
+      if (blockIdx.x < first_wave && index < extent[k])
+        prefetch_before_await(operand<T>(k) + index);
     }
-    return real;
   }
 };
 
@@ -91,68 +106,67 @@ struct Layout {
     for (int i = 0; i < kCount; ++i) at[i] += rest[i] * outer_stride[k];
   }
 
-  template <int kLanes>
-  __device__ __forceinline__ void find_lanes(int k, uint32_t index, uint32_t (&at)[kLanes]) const {
-    uint32_t columns[kLanes];
+  // Calls visit(lane, offset in operand k). More lanes at a time would take too many registers.
+  template <int kLanes, class Visit>
+  __device__ __forceinline__ void for_lanes(int k, uint32_t index, const Visit& visit) const {
+    constexpr int kTogether = std::min(kLanes, 2);
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) columns[i] = walk.size[0].split(at[i] = index + i);
-    find_rows(k, at);
+    for (int first = 0; first < kLanes; first += kTogether) {
+      uint32_t rows[kTogether], columns[kTogether];
 #pragma unroll
-    for (int i = 0; i < kLanes; ++i) at[i] += columns[i] * walk.stride[0][k];
+      for (int i = 0; i < kTogether; ++i)
+        columns[i] = walk.size[0].split(rows[i] = index + first + i);
+      find_rows(k, rows);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i)
+        visit(first + i, rows[i] + columns[i] * walk.stride[0][k]);
+    }
   }
+};
+
+// Where a pack lies in an operand that has it in two rows at most.
+struct Rows {
+  uint32_t first, second;  // Lane 0 as seen from each row.
 };
 
 template <class T>
 __device__ __forceinline__ void gather(const T* data, const Layout& layout, int k, uint32_t index,
-                                       FullPack<T>& pack) {
+                                       const Rows& rows, int left, FullPack<T>& pack) {
   constexpr int kLanes = Vector<T>::kSize;
-  const Access access = layout.access[k];
-  if (access == Access::kAnywhere) {
-    uint32_t at[kLanes];
-    layout.find_lanes(k, index, at);
-    return pack.fill([&](int i) { return data[at[i]]; });
+  const uint32_t step = layout.walk.stride[0][k];
+  if (layout.access[k] == Access::kAnywhere) {
+    T values[kLanes];
+    layout.for_lanes<kLanes>(k, index, [&](int i, uint32_t at) { values[i] = data[at]; });
+    return pack.fill([&](int i) { return values[i]; });
   }
-  const uint32_t column = layout.walk.size[0].split(index), step = layout.walk.stride[0][k];
-  if (access == Access::kAligned || access == Access::kConstant) {
-    uint32_t row[] = {index};
-    layout.find_rows(k, row);
-    if (access == Access::kAligned) return pack.load(data + (row[0] + column));
-    return pack.fill([value = data[row[0]]](int) { return value; });
-  }
-  const int left = static_cast<int>(layout.row_length - column);
-  uint32_t rows[] = {index, index + (left < kLanes)};
-  layout.find_rows(k, rows);
   if (step == 0) {
-    const T first = data[rows[0]], last = data[rows[1]];
+    const T first = data[rows.first], last = data[rows.second];
     return pack.fill([&](int i) { return i < left ? first : last; });
   }
-  const uint32_t first = rows[0] + column * step, second = rows[1] - left * step;
-  if (sizeof(T) == 2 && step == 1 && column >= kLanes && left >= 2 * kLanes) {
-    return load_from_two_packs(data + first, pack);
+  if (sizeof(T) == 2 && step == 1 && left >= 2 * kLanes && layout.row_length - left >= kLanes) {
+    return load_from_two_packs(data + rows.first, pack);
   }
-  pack.fill([&](int i) { return data[(i < left ? first : second) + i * step]; });
+  pack.fill([&](int i) { return data[(i < left ? rows.first : rows.second) + i * step]; });
 }
 
 template <class T>
 __device__ __forceinline__ void scatter(const FullPack<T>& pack, T* data, const Layout& layout,
                                         uint32_t index) {
   if (layout.access[0] == Access::kFlat) return pack.store(data + index);
-  uint32_t at[Vector<T>::kSize];
-  layout.find_lanes(0, index, at);
-  if (layout.access[0] == Access::kAligned) return pack.store_global(data + at[0]);
-#pragma unroll
-  for (int i = 0; i < Vector<T>::kSize; ++i) data[at[i]] = pack[i];
+  if (layout.access[0] == Access::kAligned) {
+    return layout.for_lanes<1>(0, index, [&](int, uint32_t at) { pack.store_global(data + at); });
+  }
+  layout.for_lanes<Vector<T>::kSize>(0, index, [&](int i, uint32_t at) { data[at] = pack[i]; });
 }
 
-template <class T, int kInputs, int kCount, class Function>
+template <class T, int kInputs, class Function>
 __device__ __forceinline__ FullPack<T> evaluate_pack(const Function& function,
-                                                     const FullPack<T> (&inputs)[kInputs][kCount],
-                                                     int v) {
+                                                     const FullPack<T> (&inputs)[kInputs]) {
   FullPack<T> result;
   result.fill([&](int i) {
     T values[kInputs];
 #pragma unroll
-    for (int k = 0; k < kInputs; ++k) values[k] = inputs[k][v][i];
+    for (int k = 0; k < kInputs; ++k) values[k] = inputs[k][i];
     return evaluate(function, values);
   });
   return result;
@@ -164,7 +178,9 @@ __device__ __forceinline__ void map_loose(const Packs& packs, const Function& fu
                                           const Find& find) {
   const uint32_t own = blockIdx.x * kThreads + threadIdx.x, nth = min(own, packs.loose - 1);
   uint32_t at[kInputs + 1];
-  find(nth < packs.head ? nth : nth + packs.whole * Vector<T>::kSize, at);
+  const uint32_t index = nth < packs.head ? nth : nth + packs.whole * Vector<T>::kSize;
+  packs.prefetch<T, kInputs>(index);
+  find(index, at);
   await_previous_kernel();
   release_next_kernel();
   if (own != nth) return;
@@ -183,60 +199,67 @@ __global__ void __launch_bounds__(kThreads)
       for (uint32_t& offset : at) offset = index;
     });
   }
-  uint32_t index[1];
-  const int real = packs.find<T>(index);
+  const uint32_t pack = packs.own(), index = packs.head + pack * Vector<T>::kSize;
+  packs.prefetch<T, kInputs>(index);
   await_previous_kernel();
   release_next_kernel();
-  if (real == 0) return;
-  FullPack<T> inputs[kInputs][1];
+  if (pack >= packs.whole) return;
+  FullPack<T> inputs[kInputs];
 #pragma unroll
-  for (int k = 1; k <= kInputs; ++k) inputs[k - 1][0].load(packs.operand<T>(k) + index[0]);
-  evaluate_pack(function, inputs, 0).store(packs.operand<T>(0) + index[0]);
+  for (int k = 1; k <= kInputs; ++k) inputs[k - 1].load(packs.operand<T>(k) + index);
+  evaluate_pack(function, inputs).store(packs.operand<T>(0) + index);
 }
 
-// Gathering eight lanes takes so many registers that fewer threads fit, so each needs more to load.
-template <class T>
-constexpr int kGatheredPacks = sizeof(T) == 2 ? 2 : 1;
-
 template <class T, int kInputs, class Function>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, least_resident_blocks(kInputs))
     gathering_map_kernel(const Packs packs, const __grid_constant__ Layout layout,
                          const Function function) {
-  constexpr int kCount = kGatheredPacks<T>;
   if (blockIdx.x < packs.loose_blocks) {
     return map_loose<T, kInputs>(packs, function,
                                  [&](uint32_t index, auto& at) { layout.walk.find(index, at); });
   }
-  uint32_t index[kCount];
-  const int real = packs.find<T>(index);
+  const uint32_t pack = packs.own(), index = packs.head + pack * Vector<T>::kSize;
+  packs.prefetch<T, kInputs>(index);
+  uint32_t row = index;
+  const uint32_t column = layout.walk.size[0].split(row);
+  const int left = static_cast<int>(layout.row_length - column);
+  Rows rows[kInputs];
+#pragma unroll
+  for (int k = 1; k <= kInputs; ++k) {
+    rows[k - 1] = {index, index};
+    if (layout.access[k] == Access::kFlat) continue;
+    uint32_t starts[] = {row, row + (left < Vector<T>::kSize)};
+    layout.find_rows(k, starts);
+    rows[k - 1] = {starts[0] + column * layout.walk.stride[0][k],
+                   starts[1] - left * layout.walk.stride[0][k]};
+  }
   await_previous_kernel();
   release_next_kernel();
-  FullPack<T> inputs[kInputs][kCount];
+  if (pack >= packs.whole) return;
+  FullPack<T> inputs[kInputs];
 #pragma unroll
   for (int k = 1; k <= kInputs; ++k) {
-    if (layout.access[k] != Access::kFlat) continue;
-#pragma unroll
-    for (int v = 0; v < kCount; ++v) inputs[k - 1][v].load(packs.operand<T>(k) + index[v]);
+    if (is_one_load(layout.access[k])) inputs[k - 1].load(packs.operand<T>(k) + rows[k - 1].first);
   }
 #pragma unroll
   for (int k = 1; k <= kInputs; ++k) {
-    if (layout.access[k] == Access::kFlat) continue;
-#pragma unroll
-    for (int v = 0; v < kCount; ++v)
-      gather(packs.operand<T>(k), layout, k, index[v], inputs[k - 1][v]);
+    if (is_one_load(layout.access[k])) continue;
+    gather(packs.operand<T>(k), layout, k, index, rows[k - 1], left, inputs[k - 1]);
   }
-#pragma unroll
-  for (int v = 0; v < kCount; ++v) {
-    if (v >= real) break;
-    scatter(evaluate_pack(function, inputs, v), packs.operand<T>(0), layout, index[v]);
-  }
+  scatter(evaluate_pack(function, inputs), packs.operand<T>(0), layout, index);
 }
 
 inline Packs packs_of(const Map& map, Traversal traversal, const GpuInfo& gpu) {
   constexpr int64_t kLooseForEachMultiprocessor = 1024;
   const int lanes = kVectorBytes / size_of(map.dtype);
-  Packs packs{.traversal = traversal};
+  Packs packs{.first_wave = static_cast<uint32_t>(gpu.multiprocessors * kResidentBlocks),
+              .traversal = traversal};
   std::ranges::copy(map.data, packs.data);
+  for (int k = 1; k < Map::kMaxOperands; ++k) {
+    int64_t extent = 1;
+    for (int dim = 0; dim < map.rank; ++dim) extent += (map.size[dim] - 1) * map.stride[dim][k];
+    packs.extent[k] = extent <= map.count ? extent : 0;
+  }
   if (map.count > kLooseForEachMultiprocessor * gpu.multiprocessors) {
     const int to_boundary = (lanes - misalignment(map.data[0], size_of(map.dtype))) % lanes;
     packs.head = is_contiguous(map, 0) ? to_boundary : 0;
@@ -253,7 +276,6 @@ inline Access access_of(const Map& map, int k, uint32_t head) {
   if (starts_aligned && is_contiguous(map, k)) return Access::kFlat;
   if (map.size[0] < lanes) return Access::kAnywhere;
   const bool in_one_row = map.rank == 1 || (head == 0 && map.size[0] % lanes == 0);
-  if (in_one_row && map.stride[0][k] == 0) return Access::kConstant;
   bool aligned = starts_aligned && in_one_row && map.stride[0][k] == 1;
   for (int dim = 1; dim < map.rank; ++dim) aligned &= map.stride[dim][k] % lanes == 0;
   return aligned ? Access::kAligned : Access::kTwoRows;
@@ -262,20 +284,17 @@ inline Access access_of(const Map& map, int k, uint32_t head) {
 template <class T, int kInputs, class Function>
 void launch_map(const Map& map, const Packs& packs, const Function& function,
                 const Context& context) {
-  const auto shape = [&](int per_thread) {
-    return LaunchShape{packs.loose_blocks + ceil_div(packs.whole, per_thread * kThreads), kThreads};
-  };
+  const LaunchShape shape{packs.loose_blocks + ceil_div(packs.whole, kThreads), kThreads};
   bool all_flat = true;
   for (int k = 0; k <= kInputs; ++k) all_flat &= access_of(map, k, packs.head) == Access::kFlat;
   if (all_flat)
-    return launch<flat_map_kernel<T, kInputs, Function>>(context, shape(1), packs, function);
+    return launch<flat_map_kernel<T, kInputs, Function>>(context, shape, packs, function);
   Layout layout{Walk<uint32_t>(map), static_cast<uint32_t>(map.size[0])};
   for (int k = 0; k <= kInputs; ++k) {
     layout.access[k] = access_of(map, k, packs.head);
     layout.outer_stride[k] = map.rank > 2 ? layout.walk.stride[map.rank - 1][k] : 0;
   }
-  launch<gathering_map_kernel<T, kInputs, Function>>(context, shape(kGatheredPacks<T>), packs,
-                                                     layout, function);
+  launch<gathering_map_kernel<T, kInputs, Function>>(context, shape, packs, layout, function);
 }
 
 }  // namespace streaming

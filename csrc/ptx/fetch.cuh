@@ -12,6 +12,10 @@ __device__ __forceinline__ void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// The one thing that a kernel may do with global memory before await_previous_kernel(), so that the
+// trip to DRAM overlaps that kernel's end. It reads no value, and the L2 cache is coherent.
+__device__ __forceinline__ void prefetch_before_await(const void* global) { prefetch_line(global); }
+
 // Starts copying 16 aligned bytes.
 __device__ __forceinline__ void fetch_vector(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800

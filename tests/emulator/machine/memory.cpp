@@ -131,11 +131,15 @@ void require_shared(const char* what, const void* pointer, size_t bytes, size_t 
   require_aligned(what, pointer, alignment);
 }
 
-void require_global(const char* what, const void* pointer, size_t bytes, size_t alignment) {
-  require(awaited_previous_kernel(), what, " comes before await_previous_kernel()");
+void require_allocated(const char* what, const void* pointer, size_t bytes) {
   const auto nearest = mappings.lower_bound(pointer);
   require(nearest != mappings.end() && holds(nearest->second.usable, pointer, bytes), what, ": ",
           bytes, " bytes at ", pointer, " are outside every allocation");
+}
+
+void require_global(const char* what, const void* pointer, size_t bytes, size_t alignment) {
+  require(awaited_previous_kernel(), what, " comes before await_previous_kernel()");
+  require_allocated(what, pointer, bytes);
   require_aligned(what, pointer, alignment);
 }
 

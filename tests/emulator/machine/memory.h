@@ -25,6 +25,7 @@ unsigned char* dynamic_shared();
 uint32_t shared_address(const void* pointer);
 unsigned char* shared_pointer(uint32_t address);
 void require_shared(const char* what, const void* pointer, size_t bytes, size_t alignment);
+void require_allocated(const char* what, const void* pointer, size_t bytes);
 void require_global(const char* what, const void* pointer, size_t bytes, size_t alignment);
 
 // Where a chunk really lies: address bits 7 and up choose its place within `span` bytes.

@@ -10,6 +10,10 @@ inline void prefetch_line(const void* global) {
   emulator::require_global("prefetch", global, 1, 1);
 }
 
+inline void prefetch_before_await(const void* global) {
+  emulator::require_allocated("prefetch", global, 1);
+}
+
 inline void fetch_vector(void* shared, const void* global) {
   emulator::copy_async(shared, global, emulator::kChunkBytes, true);
 }
