@@ -83,6 +83,33 @@ def test_long_and_many_sums(device, name, shapes, dtype):
     assert_exact(name, a, b, whole(a.shape, device, dtype))
 
 
+@each_binary
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        pytest.param(((10, 512, 8), (512, 1)), id="boxes of packs that share a sum"),
+        pytest.param(((6, 98, 891), (6, 1, 891)), id="boxes of elements"),
+        pytest.param(((2_048, 64), (64,)), id="a cluster of boxes"),
+        pytest.param(((40_000, 128), (128,)), id="boxes in two launches"),
+        pytest.param(((2_201, 2_057), (2_057,)), id="columns"),
+        pytest.param(((301, 301, 7, 7), (301, 1, 1)), id="columns of planes"),
+        pytest.param(((9, 13, 141, 141), (13, 1, 1)), id="rows"),
+        pytest.param(((2, 400_001, 3), (400_001, 1)), id="short rows"),
+    ],
+)
+def test_every_kernel_for_sums(cuda, name, shapes, dtype):
+    a, b = (whole(shape, cuda, dtype) for shape in shapes)
+    grad = whole(a.shape, cuda, dtype)
+    exact = results_of(getattr(torch, name), (a.double(), b.double()), grad)
+    assert_same(results_of(getattr(tno, name), (a, b), grad), tuple(x.to(dtype) for x in exact))
+
+
+def test_a_sum_has_the_memory_format_of_the_gradient(device):
+    a = torch.ones(2, 3, 4, 5, device=device).contiguous(memory_format=torch.channels_last)
+    assert results_of(tno.add, (a, a[:1]))[2].is_contiguous(memory_format=torch.channels_last)
+
+
 @pytest.mark.parametrize("sizes", [(5, 24), (24,), (5, 1)], ids=str)
 def test_both_gradients_of_a_product_take_one_pass(cuda, sizes):
     operands = [torch.randn(shape, device=cuda, requires_grad=True) for shape in ((5, 24), sizes)]

@@ -25,4 +25,10 @@ __device__ __forceinline__ void send_pair(int rank, F* to, const F (&pair)[2], B
                       static_cast<uint64_t*>(__cluster_map_shared_rank(barrier.handle(), rank)));
 }
 
+template <class F>
+__device__ __forceinline__ void send_value(int rank, F* to, F value, Barrier& barrier) {
+  cuda::ptx::st_async(static_cast<F*>(__cluster_map_shared_rank(to, rank)), value,
+                      static_cast<uint64_t*>(__cluster_map_shared_rank(barrier.handle(), rank)));
+}
+
 }  // namespace tno

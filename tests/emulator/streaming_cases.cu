@@ -122,18 +122,21 @@ bool sums(Trial& trial) {
   map.rank = trial.pick({1, 2, 3, 3});
   map.count = 1;
   for (int dim = 0; dim < map.rank; ++dim) map.count *= map.size[dim];
-  const int summed = map.rank == 1 ? trial.pick({0, 1}) : trial.pick({0b101, 0b101, 0b010});
+  const int summed = map.rank == 1 ? trial.pick({0, 1}) : trial.pick({0b101, 0b101, 0b010, 0b011});
   job.has_factor |= summed == 0;
-  add_operand(trial, map, kGrad);
-  add_operand(trial, map, kFactor);
+  const int padding = summed == 0 ? 0 : trial.pick({0, 0, 0, 0, 3, 8});
+  add_operand(trial, map, kGrad, 0, padding);
+  add_operand(trial, map, kFactor, summed == 0 ? 0 : trial.pick({0, 0, 0, 0, 1, 2}));
   add_operand(trial, map, kSums, summed);
   Map products = map;
-  add_operand(trial, products, 0);
+  add_operand(trial, products, 0, 0, padding);
   add_operand(trial, products, 2, summed);
   if (job.has_factor) {
     job.products = products.data[0];
     job.scale = products.data[2];
   }
+  Context context = trial.context();
+  context.gpu.capability = kAmpere;  // Clusters are not emulated.
   return trial.agree(
       [&] {
         with_cuda_dtype(map.dtype, [&]<class T>(T) {
@@ -147,7 +150,7 @@ bool sums(Trial& trial) {
           loop(map.count, MapElement<T, 2, Multiply>{lone, {}});
         });
       },
-      [&] { tuned_sums(job, trial.context()); });
+      [&] { tuned_sums(job, context); });
 }
 
 bool copies(Trial& trial) {

@@ -152,7 +152,7 @@ void tuned_unary(Kind kind, double number, const Map& map, const Context& contex
 void tuned_binary(Kind kind, const Map& map, const Context& context);
 // For a job that has products and nothing to sum.
 bool can_make_both_products(const Sums& job);
-// The dimensions other than 0 and the first summed one must have fewer than 2^31 combinations.
+// For fewer than 2^36 terms in all, and fewer than 2^31 sums.
 void tuned_sums(const Sums& job, const Context& context);
 
 }  // namespace tno::arithmetic

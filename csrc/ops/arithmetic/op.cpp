@@ -63,11 +63,9 @@ Tensor binary_kernel(const Tensor& a, const Tensor& b, string_view name, string_
 }
 
 const char* why_not_tuned(const Sums& job) {
-  int64_t batches = 1;
-  for (int dim = 1; dim < job.map.rank; ++dim) {
-    if (dim != job.first_summed()) batches *= job.map.size[dim];
-  }
-  return batches < INT32_MAX ? nullptr : "the gradient has 2^31 rows or more";
+  const bool fits =
+      job.map.count < int64_t{1} << 36 && job.map.count / job.terms_per_sum() < int64_t{1} << 31;
+  return fits ? nullptr : "the gradient has 2^36 elements or more, or the result 2^31";
 }
 
 Sums sums_of(const Call& call, const Tensor& grad, const Tensor& factor, const Tensor& sums) {
@@ -109,17 +107,25 @@ Tensor sum_kernel(const Tensor& grad, const std::optional<Tensor>& factor,
     call.check_device_and_dtype("factor", *factor);
     check_broadcasts_to(call, factor->sym_sizes(), grad);
   }
-  Tensor sums = allocate(grad, sizes);
+  Tensor sums = allocate_broadcast(grad, grad, sizes);  // In another order, the sums would scatter.
   carry_back(call, grad, factor.value_or(Tensor()), sums);
   return sums;
+}
+
+// The stride of a dimension of size 1 is never used, so it may be anything.
+bool lie_alike(const Tensor& a, const Tensor& b) {
+  if (a.sizes() != b.sizes()) return false;
+  for (int64_t dim = 0; dim < a.dim(); ++dim) {
+    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
+  }
+  return true;
 }
 
 // The tuned kernel reads `grad` once for both gradients, if `full` is not broadcast.
 bool try_one_pass(const Call& call, const Tensor& grad, const Tensor& full, const Tensor& other,
                   const Tensor& grad_full, const Tensor& grad_other) {
   if (!grad.is_cuda() || call.backend() == Backend::kNaive || grad.numel() == 0 ||
-      full.sizes() != grad.sizes() || full.strides() != grad.strides() ||
-      grad_full.strides() != grad.strides() || grad_other.strides() != other.strides()) {
+      !lie_alike(full, grad) || !lie_alike(grad_full, grad) || !lie_alike(grad_other, other)) {
     return false;
   }
   Sums job = sums_of(call, grad, full, grad_other);

@@ -7,6 +7,11 @@
 namespace tno::arithmetic {
 namespace {
 
+constexpr uint32_t kFewestRows = 8;  // For a column.
+
+// From this many elements on, a job is bound by memory and not by latency.
+uint32_t large_job(const GpuInfo& gpu) { return (1U << 14) * gpu.multiprocessors; }
+
 std::optional<DenseSums> as_dense(const Sums& job) {
   constexpr int64_t kLimit = int64_t{1} << 30;
   const Map& map = job.map;
@@ -36,40 +41,45 @@ std::optional<DenseSums> as_dense(const Sums& job) {
                    .inner = inner};
 }
 
-// Sums of rows take a second launch for several images, but balance their work better.
+// Where rows are whole packs, boxes are best. Otherwise they load single elements, which suits only
+// a small job, and other kernels read aligned packs across the rows' ends.
+bool suits_rows(const DenseSums& job, const GpuInfo& gpu) {
+  constexpr uint32_t kLongRow = 8192, kLongPlane = 128;
+  const uint32_t lanes = lanes_of(job.dtype);
+  if (job.batches > 1 || job.inner == 1) return false;
+  const bool is_large = job.count >= large_job(gpu);
+  if (job.inner % lanes == 0) return job.outer == 1 && job.inner <= 2 * lanes && is_large;
+  if (job.outer == 1 && job.inner * size_of(job.dtype) <= kLongRow) return true;
+  return is_large && (job.inner >= kLongPlane || job.outer < kFewestRows);
+}
+
 bool suits_columns(const DenseSums& job, const GpuInfo& gpu) {
-  constexpr uint32_t kFewestRows = 8, kSmallBatch = 1 << 14, kShortRowBytes = 64, kSmallPlane = 128,
-                     kPlane = 1024;
-  const uint32_t lanes = kVectorBytes / size_of(job.dtype);
-  const bool is_small = job.count / lanes < small_job(gpu);
-  if (job.outer < kFewestRows) return false;
-  if (job.batches > 1 && job.outer * job.channels * job.inner < kSmallBatch) return false;
-  if (job.inner == 1) {  // The strided kernel starts sooner, but needs aligned rows for its packs.
-    return job.count / lanes >=
-           (job.channels % lanes == 0 ? 4 * small_job(gpu) : small_job(gpu) / 2);
-  }
-  if (job.batches > 1 || job.inner * size_of(job.dtype) < kShortRowBytes) return true;
-  return is_small ? job.inner <= kPlane : job.inner < kSmallPlane && job.products == nullptr;
+  constexpr uint32_t kSmallBatch = 1 << 14;
+  const uint32_t run = job.inner > 1 ? job.inner : job.channels;
+  if (run % lanes_of(job.dtype) == 0 || job.count < 2 * large_job(gpu)) return false;
+  return job.outer >= kFewestRows && job.outer * job.channels * job.inner >= kSmallBatch;
 }
 
 std::optional<PartialSums> try_dense_sums(const DenseSums& job, const Context& context) {
-  if (suits_columns(job, context.gpu)) {
-    if (const std::optional<PartialSums> partials = try_column_sums(job, context)) return partials;
+  if (suits_rows(job, context.gpu)) {
+    const bool is_short = job.inner < 2U * lanes_of(job.dtype);
+    return is_short ? short_row_sums(job, context) : row_sums(job, context);
   }
-  if (job.batches > 1 || job.inner == 1) return std::nullopt;
-  const bool is_short = job.inner * size_of(job.dtype) < 2 * kVectorBytes;
-  return is_short ? short_row_sums(job, context) : row_sums(job, context);
+  return suits_columns(job, context.gpu) ? try_column_sums(job, context) : std::nullopt;
 }
 
 void add_parts(const DenseSums& job, const PartialSums& partials, const Context& context) {
   const int64_t sums = int64_t{job.batches} * job.channels;
-  if (try_add_parts(partials, sums, job.sums, job.dtype, context)) return;
-  Map map{partials.dtype, 2, sums * partials.parts, {}, {sums, partials.parts}};
+  Map map{partials.dtype, 0, sums * partials.parts};
   map.data[kGrad] = partials.data;
   map.data[kSums] = job.sums;
-  map.stride[0][kGrad] = map.stride[0][kSums] = 1;
-  map.stride[1][kGrad] = sums;
-  strided_sums({map, false}, job.dtype, context);
+  if (sums > 1) {
+    map.stride[0][kGrad] = map.stride[0][kSums] = 1;
+    map.size[map.rank++] = sums;
+  }
+  map.stride[map.rank][kGrad] = sums;
+  map.size[map.rank++] = partials.parts;
+  box_sums({map, false}, job.dtype, context);
 }
 
 }  // namespace
@@ -86,7 +96,7 @@ void tuned_sums(const Sums& job, const Context& context) {
     if (job.terms_per_sum() == 1) return both_products(*dense, context);
     partials = try_dense_sums(*dense, context);
   }
-  if (!dense || !partials) return strided_sums(job, job.map.dtype, context);
+  if (!dense || !partials) return box_sums(job, job.map.dtype, context);
   if (partials->parts > 1) add_parts(*dense, *partials, context);
 }
 

@@ -1,4 +1,4 @@
-// Sums for a bias row, or for the channels of small planes. Bound by memory, if every
+// Large sums for a bias row, or for the channels of small planes. Bound by memory, if every
 // access is an aligned pack, though a row or a plane may have any length.
 //
 // A block has a tile of whole channels, and a thread one column of the packs that cover it. It goes
@@ -14,7 +14,9 @@
 namespace tno::arithmetic {
 namespace {
 
-constexpr int kMostThreads = 512;
+constexpr int kThreads = 512;
+template <bool kHasFactor>
+constexpr int kPacksInFlight = kHasFactor ? 3 : 6;
 constexpr uint32_t kTogether = 8;  // The rows that a thread adds up in shared memory at a turn.
 
 // A block's threads are [down][across]. All else counts elements.
@@ -22,15 +24,16 @@ struct Columns {
   DenseSums job;
   PartialSums results;
   uint32_t periods, periods_shift;  // In one row. If more than one, there is one tile.
-  uint32_t tile_channels, across, down, tiles, parts;
+  uint32_t tile_channels, across, down, tiles, parts, turn;
   int team_shift;  // For the threads that add up one channel.
   Divisor by_across, by_tiles, by_parts, by_inner, by_channels, by_batches, by_turn, by_width;
 };
 
 struct Column {
-  uint32_t begin, end;  // Of its batch.
-  uint32_t index;       // Of its first pack.
-  int position;         // Of that pack in the tile; it may hang over either edge.
+  uint32_t begin, end;   // Of its batch.
+  uint32_t index, last;  // Of its first and last packs.
+  uint32_t more_turns;   // After the first.
+  int position;          // Of a pack in the tile; it may hang over either edge.
   int tile_width;
   uint32_t first_channel, first_scale;
 };
@@ -38,7 +41,7 @@ struct Column {
 template <class T, bool kHasFactor>
 __device__ __forceinline__ void add_column(const Columns& plan, const Column& column,
                                            Compute<T> (&sums)[Vector<T>::kSize]) {
-  constexpr int kLanes = Vector<T>::kSize, kInFlight = kHasFactor ? 3 : 6;
+  constexpr int kLanes = Vector<T>::kSize, kInFlight = kPacksInFlight<kHasFactor>;
   const DenseSums& job = plan.job;
   const bool has_products = kHasFactor && job.products != nullptr;
   FullPack<T> scale{};
@@ -51,9 +54,7 @@ __device__ __forceinline__ void add_column(const Columns& plan, const Column& co
   }
 
   // From the end, where the forward pass has left its operands in the L2 cache.
-  const uint32_t turn = plan.parts * plan.down * plan.periods * job.channels * job.inner;
-  uint32_t more_turns = column.end - 1 - column.index;
-  const uint32_t last = column.end - 1 - plan.by_turn.split(more_turns);
+  const uint32_t turn = plan.turn, last = column.last, more_turns = column.more_turns;
   const bool last_is_cut = last + kLanes > column.end;
   const bool first_is_cut = column.index < column.begin && (!last_is_cut || more_turns > 0);
   uint32_t index = last - (last_is_cut ? turn : 0);
@@ -122,7 +123,7 @@ __device__ __forceinline__ void add_rows(const Read& read, uint32_t rows, uint32
 }
 
 template <class T, bool kHasFactor>
-__global__ void __launch_bounds__(kMostThreads, 2)
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     column_sums_kernel(const __grid_constant__ Columns plan) {
   using F = Compute<T>;
   constexpr int kLanes = Vector<T>::kSize;
@@ -146,13 +147,21 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   column.index = (start / kLanes + x) * kLanes;
   column.position = static_cast<int>(column.index - start);
   column.tile_width = static_cast<int>(plan.periods * channels * job.inner);
+  const bool has_work =
+      y < plan.down && column.position < column.tile_width && column.index < column.end;
+  if (has_work) {
+    column.more_turns = column.end - 1 - column.index;
+    column.last = column.end - 1 - plan.by_turn.split(column.more_turns);
+#pragma unroll 1
+    for (uint32_t i = 0; i <= column.more_turns && i < kPacksInFlight<kHasFactor>; ++i) {
+      Terms<T, kHasFactor>::prefetch(job, column.last - i * plan.turn);
+    }
+  }
   await_previous_kernel();
   release_next_kernel();
 
   F sums[kLanes] = {};
-  if (y < plan.down && column.position < column.tile_width && column.index < column.end) {
-    add_column<T, kHasFactor>(plan, column, sums);
-  }
+  if (has_work) add_column<T, kHasFactor>(plan, column, sums);
 #pragma unroll
   for (int lane = 0; lane < kLanes; ++lane) of_threads[threadIdx.x * kLanes + lane] = sums[lane];
   __syncthreads();
@@ -179,13 +188,13 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 }
 
 // Sets the tiles and the threads' arrangement. False if one channel is too wide for a block.
-bool choose_tiles(Columns& plan, uint32_t threads, uint32_t wanted_across) {
+bool choose_tiles(Columns& plan, uint32_t wanted_across) {
   constexpr uint32_t kNarrowRow = 16;  // Packs.
   const DenseSums& job = plan.job;
-  const uint32_t lanes = kVectorBytes / size_of(job.dtype), period = job.channels * job.inner;
+  const uint32_t lanes = lanes_of(job.dtype), period = job.channels * job.inner;
   const uint32_t in_step = lanes / std::gcd(period, lanes);  // Periods that are whole packs.
   plan.periods = period < kNarrowRow * lanes ? in_step : 1;
-  const uint32_t row_step = in_step / plan.periods, most_across = threads / row_step;
+  const uint32_t row_step = in_step / plan.periods, most_across = kThreads / row_step;
   if (plan.periods > 1) {
     plan.tile_channels = job.channels;
   } else {
@@ -211,26 +220,21 @@ bool choose_tiles(Columns& plan, uint32_t threads, uint32_t wanted_across) {
 }  // namespace
 
 std::optional<PartialSums> try_column_sums(const DenseSums& job, const Context& context) {
-  constexpr uint32_t kUsualTurns = 6, kResidentThreads = 1024;
-  const uint32_t lanes = kVectorBytes / size_of(job.dtype), batches = job.batches * job.repeats;
-  // A small job is bound by latency, and narrow tiles finish it in one launch.
-  const bool is_small = job.count / lanes < small_job(context.gpu);
-  const uint32_t threads = is_small ? kMostThreads / 2 : kMostThreads;
-  const uint32_t resident = context.gpu.multiprocessors * kResidentThreads / threads;
+  constexpr uint32_t kUsualTurns = 6;
+  const uint32_t lanes = lanes_of(job.dtype), batches = job.batches * job.repeats;
+  const uint32_t resident = resident_blocks(context.gpu, kThreads);
   const uint32_t for_one_wave = ceil_div(ceil_div(job.channels, resident) * job.inner, lanes) + 1;
-  const uint32_t usual_across = is_small         ? 4
-                                : job.inner == 1 ? 64
-                                                 : std::clamp(for_one_wave, 32U, 128U);
+  const uint32_t usual_across = job.inner == 1 ? 64 : std::clamp(for_one_wave, 32U, 128U);
   Columns plan;
   plan.job = job;
-  const uint32_t for_few_rows = threads / ceil_div(job.outer, kUsualTurns);
-  if (!choose_tiles(plan, threads, std::max(usual_across, for_few_rows))) return std::nullopt;
+  const uint32_t for_few_rows = kThreads / ceil_div(job.outer, kUsualTurns);
+  if (!choose_tiles(plan, std::max(usual_across, for_few_rows))) return std::nullopt;
   const uint32_t tiles = plan.tiles * batches;
   const uint32_t turns = ceil_div(job.outer, plan.periods * plan.down);
   plan.parts = turns <= 2 * kUsualTurns ? 1 : std::clamp(resident / tiles, 1U, turns / kUsualTurns);
   plan.parts = std::max(plan.parts, ceil_div(turns, kMostTermsInTurn));
   const uint32_t team =
-      std::clamp<uint32_t>(std::min(threads / plan.tile_channels, job.inner), 1, kWarp);
+      std::clamp<uint32_t>(std::min(kThreads / plan.tile_channels, job.inner), 1, kWarp);
   plan.team_shift = std::bit_width(team) - 1;
   plan.by_width = Divisor(plan.tile_channels * job.inner);
   plan.periods_shift = std::countr_zero(plan.periods);
@@ -240,16 +244,18 @@ std::optional<PartialSums> try_column_sums(const DenseSums& job, const Context& 
   plan.by_inner = Divisor(job.inner);
   plan.by_channels = Divisor(job.channels);
   plan.by_batches = Divisor(job.batches);
-  plan.by_turn = Divisor(plan.parts * plan.down * plan.periods * job.channels * job.inner);
+  plan.turn = plan.parts * plan.down * plan.periods * job.channels * job.inner;
+  plan.by_turn = Divisor(plan.turn);
   plan.results = take_partial_sums(job, job.repeats * plan.parts, context);
   const uint32_t shrunk =
       ceil_div(plan.down * plan.periods, kTogether) * plan.tile_channels * job.inner;
   const int shared_bytes =
-      static_cast<int>(threads * lanes + shrunk) * size_of(partials_dtype(job.dtype));
-  const LaunchShape shape{tiles * plan.parts, threads, shared_bytes};
-  with_terms(job, [&]<class T, bool kHasFactor>(T, std::bool_constant<kHasFactor>) {
-    launch<column_sums_kernel<T, kHasFactor>>(context, shape, plan);
-  });
+      static_cast<int>(kThreads * lanes + shrunk) * size_of(partials_dtype(job.dtype));
+  const LaunchShape shape{tiles * plan.parts, kThreads, shared_bytes};
+  with_terms(job.dtype, job.factor != nullptr,
+             [&]<class T, bool kHasFactor>(T, std::bool_constant<kHasFactor>) {
+               launch<column_sums_kernel<T, kHasFactor>>(context, shape, plan);
+             });
   return plan.results;
 }
 

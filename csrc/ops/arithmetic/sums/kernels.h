@@ -7,7 +7,7 @@
 
 namespace tno::arithmetic {
 
-// The usual job: dense, aligned operands of [repeats][batches][outer][channels][inner], and a sum
+// A job with dense, aligned operands of [repeats][batches][outer][channels][inner], and a sum
 // for each channel of each batch.
 struct DenseSums {
   DType dtype;
@@ -34,8 +34,14 @@ inline PartialSums take_partial_sums(const DenseSums& job, int64_t parts, const 
           parts};
 }
 
-// Up to this many packs, a job is bound by latency and not by memory.
-inline int64_t small_job(const GpuInfo& gpu) { return int64_t{2048} * gpu.multiprocessors; }
+constexpr int kWarp = 32;
+constexpr int kResidentThreads = 1024;  // On a multiprocessor, at 64 registers each.
+
+inline int resident_blocks(const GpuInfo& gpu, int threads) {
+  return gpu.multiprocessors * kResidentThreads / threads;
+}
+
+inline int lanes_of(DType dtype) { return kVectorBytes / size_of(dtype); }
 
 // A float32 sum of more terms than this, one after another, would lose accuracy.
 constexpr int kMostTermsInTurn = 256;
@@ -47,11 +53,8 @@ std::optional<PartialSums> try_column_sums(const DenseSums& job, const Context& 
 PartialSums row_sums(const DenseSums& job, const Context& context);
 PartialSums short_row_sums(const DenseSums& job, const Context& context);
 
-// Launches nothing for too many parts.
-bool try_add_parts(const PartialSums& partials, int64_t count, void* sums, DType dtype,
-                   const Context& context);
-
-void strided_sums(const Sums& job, DType sums_dtype, const Context& context);
+// For any job. The sums may have another type than the terms.
+void box_sums(Sums job, DType sums_dtype, const Context& context);
 
 // With nothing to add up, the two gradients are two products.
 void both_products(const DenseSums& job, const Context& context);

@@ -12,21 +12,22 @@
 namespace tno::arithmetic {
 namespace {
 
-constexpr int kThreads = 256, kResidentBlocks = 4;
+constexpr int kThreads = 256, kInFlight = 4;
 
 // Where rows are few, each is cut into segments, and a team has one of those.
 struct Rows {
   DenseSums job;
   PartialSums results;
-  uint32_t teams, segments, segment_length;
+  uint32_t teams, segments, segment_length, first_wave;
   int team_shift;
   Divisor by_segments, by_channels;
 };
 
+// Also waits for the previous kernel.
 template <class T, bool kHasFactor>
 __device__ __forceinline__ Compute<T> add_segment(const Rows& plan, uint32_t row, uint32_t segment,
                                                   uint32_t channel, uint32_t member) {
-  constexpr int kLanes = Vector<T>::kSize, kInFlight = 4;
+  constexpr int kLanes = Vector<T>::kSize;
   const DenseSums& job = plan.job;
   const bool has_products = kHasFactor && job.products != nullptr;
   const uint32_t begin = row * job.inner, end = begin + job.inner;
@@ -34,6 +35,16 @@ __device__ __forceinline__ Compute<T> add_segment(const Rows& plan, uint32_t row
   const uint32_t whole = job.count / kLanes * kLanes;
   const uint32_t stop = min(min(start + plan.segment_length, end), whole);
   const uint32_t turn = kLanes << plan.team_shift;
+  if (blockIdx.x < plan.first_wave) {
+    const uint32_t ahead = min(stop, start + kInFlight * turn);
+#pragma unroll 1
+    for (uint32_t index = start + member * kLanes; index < ahead; index += turn) {
+      Terms<T, kHasFactor>::prefetch(job, index);
+    }
+  }
+  await_previous_kernel();
+  release_next_kernel();
+
   T scale{}, next_scale{};
   if (has_products) {
     scale = static_cast<const T*>(job.scale)[channel];
@@ -70,7 +81,7 @@ __device__ __forceinline__ Compute<T> add_segment(const Rows& plan, uint32_t row
 }
 
 template <class T, bool kHasFactor>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentThreads / kThreads)
     row_sums_kernel(const __grid_constant__ Rows plan) {
   __shared__ Compute<T> of_warp[kThreads / kWarp];
   // From the end, where the forward pass has left its operands in the L2 cache.
@@ -82,9 +93,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const uint32_t segment = plan.by_segments.split(row);
   uint32_t image = row;
   const uint32_t channel = plan.by_channels.split(image);
-  await_previous_kernel();
-  release_next_kernel();
-
   Compute<T> sum = 0;
   if (team < plan.teams) sum = add_segment<T, kHasFactor>(plan, row, segment, channel, member);
   sum = sum_over_team(sum, min(size, kWarp));
@@ -102,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 }  // namespace
 
 PartialSums row_sums(const DenseSums& job, const Context& context) {
-  const uint32_t lanes = kVectorBytes / size_of(job.dtype);
+  const uint32_t lanes = lanes_of(job.dtype);
   const uint32_t rows = job.outer * job.channels;
   const uint32_t packs = ceil_div(job.inner + (job.inner % lanes == 0 ? 0 : lanes - 1), lanes);
   // Plain 16-bit sums have so few bytes to a term that a thread needs more of them.
@@ -114,8 +122,8 @@ PartialSums row_sums(const DenseSums& job, const Context& context) {
                            std::min(std::bit_floor(packs), fewest_threads), kThreads);
   const uint32_t turns = ceil_div(packs, team);
   // Unless whole rows fill the GPU and so save the second launch, short segments balance it best.
-  const bool fills =
-      rows * 2 >= static_cast<uint32_t>(context.gpu.multiprocessors) * kResidentBlocks;
+  const uint32_t resident = resident_blocks(context.gpu, kThreads);
+  const bool fills = rows * 2 >= resident;
   const bool keeps_rows = job.outer == 1 && turns <= (fills ? kMostTermsInTurn : 4 * usual_turns);
   const uint32_t segments = keeps_rows ? 1 : ceil_div(turns, usual_turns);
   const Rows plan{.job = job,
@@ -123,13 +131,15 @@ PartialSums row_sums(const DenseSums& job, const Context& context) {
                   .teams = rows * segments,
                   .segments = segments,
                   .segment_length = ceil_div(turns, segments) * team * lanes,
+                  .first_wave = resident,
                   .team_shift = std::countr_zero(team),
                   .by_segments = Divisor(segments),
                   .by_channels = Divisor(job.channels)};
   const LaunchShape shape{ceil_div(plan.teams, kThreads / team), kThreads};
-  with_terms(job, [&]<class T, bool kHasFactor>(T, std::bool_constant<kHasFactor>) {
-    launch<row_sums_kernel<T, kHasFactor>>(context, shape, plan);
-  });
+  with_terms(job.dtype, job.factor != nullptr,
+             [&]<class T, bool kHasFactor>(T, std::bool_constant<kHasFactor>) {
+               launch<row_sums_kernel<T, kHasFactor>>(context, shape, plan);
+             });
   return plan.results;
 }
 

@@ -13,6 +13,7 @@ struct ShortRows {
   DenseSums job;
   PartialSums results;
   uint32_t block_rows;  // A whole number of packs.
+  uint32_t first_wave;  // In blocks.
   Divisor by_inner, by_channels;
 };
 
@@ -31,6 +32,11 @@ __global__ void __launch_bounds__(kThreads) short_row_sums_kernel(const ShortRow
     return static_cast<const T*>(job.scale)[plan.by_channels.split(index)];
   };
   const bool has_products = kHasFactor && job.products != nullptr;
+#pragma unroll
+  for (int v = 0; v < kPacks; ++v) {
+    if (blockIdx.x >= plan.first_wave || position_of(v) >= length) continue;
+    Terms<T, kHasFactor>::prefetch(job, begin + position_of(v));
+  }
   await_previous_kernel();
   release_next_kernel();
 
@@ -62,14 +68,18 @@ __global__ void __launch_bounds__(kThreads) short_row_sums_kernel(const ShortRow
 }  // namespace
 
 PartialSums short_row_sums(const DenseSums& job, const Context& context) {
-  const uint32_t lanes = kVectorBytes / size_of(job.dtype);
-  const ShortRows plan{job, take_partial_sums(job, job.outer, context),
-                       kPacks * kThreads / job.inner * lanes, Divisor(job.inner),
+  const uint32_t lanes = lanes_of(job.dtype);
+  const ShortRows plan{job,
+                       take_partial_sums(job, job.outer, context),
+                       kPacks * kThreads / job.inner * lanes,
+                       static_cast<uint32_t>(resident_blocks(context.gpu, kThreads)),
+                       Divisor(job.inner),
                        Divisor(job.channels)};
   const LaunchShape shape{ceil_div(job.outer * job.channels, plan.block_rows), kThreads};
-  with_terms(job, [&]<class T, bool kHasFactor>(T, std::bool_constant<kHasFactor>) {
-    launch<short_row_sums_kernel<T, kHasFactor>>(context, shape, plan);
-  });
+  with_terms(job.dtype, job.factor != nullptr,
+             [&]<class T, bool kHasFactor>(T, std::bool_constant<kHasFactor>) {
+               launch<short_row_sums_kernel<T, kHasFactor>>(context, shape, plan);
+             });
   return plan.results;
 }
 

@@ -1,18 +1,41 @@
-// What the kernels for dense sums share.
+// What the kernels for sums share.
 #pragma once
 
 #include "core/for_each.cuh"
 #include "core/full_pack.cuh"
 #include "ops/arithmetic/sums/kernels.h"
+#include "ptx/fetch.cuh"
 
 namespace tno::arithmetic {
 
-constexpr int kWarp = 32;
+// a * b, lane by lane, or all by one factor. In 16 bits the product of a pair is rounded only once,
+// like that of two widened values, and takes a third of the instructions.
+template <class T, int kLanes, int kFactors>
+__device__ __forceinline__ Pack<T, kLanes> times(const Pack<T, kLanes>& a,
+                                                 const Pack<T, kFactors>& b) {
+  Pack<T, kLanes> products;
+  if constexpr (sizeof(T) == 2 && kLanes > 1) {
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    Pair pairs[kLanes / 2];
+#pragma unroll
+    for (int i = 0; i < kLanes; i += 2) {
+      pairs[i / 2] = __hmul2(Pair(a[i], a[i + 1]), Pair(b[i % kFactors], b[(i + 1) % kFactors]));
+    }
+    memcpy(static_cast<void*>(&products), pairs, sizeof pairs);
+  } else {
+    products.fill([&](int lane) { return narrow<T>(widen(a[lane]) * widen(b[lane % kFactors])); });
+  }
+  return products;
+}
 
 // One pack of terms.
 template <class T, bool kHasFactor>
 struct Terms {
   FullPack<T> grad, factor;
+
+  static __device__ __forceinline__ void prefetch(const DenseSums& job, uint32_t index) {
+    prefetch_before_await(static_cast<const T*>(job.grad) + index);
+  }
 
   __device__ __forceinline__ void load(const DenseSums& job, uint32_t index) {
     grad.load(static_cast<const T*>(job.grad) + index);
@@ -43,9 +66,9 @@ struct Terms {
   template <class ScaleOf>
   __device__ __forceinline__ void store_products(const DenseSums& job, uint32_t index,
                                                  const ScaleOf& scale_of) const {
-    FullPack<T> products;
-    products.fill([&](int lane) { return product(lane, scale_of(lane)); });
-    products.store_global(static_cast<T*>(job.products) + index);
+    FullPack<T> scale;
+    scale.fill(scale_of);
+    times(grad, scale).store_global(static_cast<T*>(job.products) + index);
   }
 };
 
@@ -96,9 +119,9 @@ __device__ __forceinline__ void store_sum(const PartialSums& to, uint32_t index,
 
 // Calls body(T{}, std::bool_constant<kHasFactor>{}).
 template <class Body>
-void with_terms(const DenseSums& job, const Body& body) {
-  with_cuda_dtype(job.dtype, [&](auto tag) {
-    job.factor != nullptr ? body(tag, std::true_type{}) : body(tag, std::false_type{});
+void with_terms(DType dtype, bool has_factor, const Body& body) {
+  with_cuda_dtype(dtype, [&](auto tag) {
+    has_factor ? body(tag, std::true_type{}) : body(tag, std::false_type{});
   });
 }
 

@@ -13,4 +13,7 @@ inline void await_cluster() {}
 template <class F>
 void send_pair(int /*rank*/, F* /*to*/, const F (& /*pair*/)[2], Barrier& /*barrier*/) {}
 
+template <class F>
+void send_value(int /*rank*/, F* /*to*/, F /*value*/, Barrier& /*barrier*/) {}
+
 }  // namespace tno
