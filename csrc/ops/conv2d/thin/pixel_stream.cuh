@@ -188,8 +188,8 @@ class PixelStream {
   const T* top_ = nullptr;
   int y_ = 0;
   bool inside_ = false;
-  uint32_t side_ = 0,
-           sides_ = 0;  // Of its window: this round's column's, and a bit for each request.
+  uint32_t side_ = 0;   // Of its window, on which this round's column lies.
+  uint32_t sides_ = 0;  // The same for each request under way.
 };
 
 }  // namespace tno::conv2d::thin

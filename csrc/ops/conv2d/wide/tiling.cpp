@@ -150,8 +150,8 @@ double tile_cycles(const ConvolveShape& shape, const ConvolveTiling& t, const Wo
 
 void consider_tiles(const ConvolveShape& shape, const Steps& spread, const GpuInfo& gpu,
                     Cheapest<ConvolveTiling>& cheapest) {
-  // A pool is long straight code, whose first run waits for every line of its instructions.
-  constexpr double kPoolCyclesPerPixel = 30;
+  // A pool is long straight code, so a block's first tile waits for every line of its instructions.
+  constexpr double kPoolCyclesPerPixel = 12, kFirstPoolCyclesPerPixel = 30;
   const Stencil stencil = shape.stencil(spread);
   const Work mean = work_of(stencil, [](const Sweep& sweep, auto field) {
     return static_cast<double>(sweep.total(field)) / sweep.phases;
@@ -167,9 +167,10 @@ void consider_tiles(const ConvolveShape& shape, const Steps& spread, const GpuIn
       for (int images = 1; images <= kMaxTileImages; images *= 2) {
         ConvolveTiling t{.pixels = pixels, .images = images, .team = team, .spread = spread};
         if (!lay_out(shape, stencil, t, gpu)) continue;
+        const double pool = t.tiles > t.blocks ? kPoolCyclesPerPixel : kFirstPoolCyclesPerPixel;
         // Nothing hides a block's first load or its last store.
         const double ends = t.pixel_box_bytes / kLoadRate + store_cycles(shape, t) / team +
-                            (shape.pool ? kPoolCyclesPerPixel * pixels : 0) +
+                            (shape.pool ? pool * pixels : 0) +
                             (pixels > kMaxSmallTile ? kLostOverlapCycles : 0);
         cheapest.consider(t, ends + tile_cycles(shape, t, most) +
                                  (blocks_of(t.tiles, t.blocks) - 1) * tile_cycles(shape, t, mean));
