@@ -33,14 +33,16 @@ void tuned_backward(const Problem& problem, const Backward& tensors, const Conte
   const Stager stager(problem.dtype, context);
   Problem remaining = problem;
   Backward staged = tensors;
+  Ready weights = Ready::kAfterPrevious;
   if ((activated || problem.fusion.pool) && !expands_itself) {
     const View4 expanded = stager.scratch(
         {problem.input.n, problem.out_channels, problem.conv_height, problem.conv_width});
     expand_gradient(problem.fusion, staged, expanded, context);
     staged.grad_output = expanded;
+    weights = Ready::kAlready;
     remaining.fusion = {.upsample = problem.fusion.upsample};
   }
-  if (family == Family::kWide) return wide_backward(remaining, staged, context);
+  if (family == Family::kWide) return wide_backward(remaining, staged, weights, context);
   if (family == Family::kNarrow) return narrow_backward(remaining, staged, context);
   if (family == Family::kPortable) return portable_backward(remaining, staged, context);
   if (family == Family::kDepthwise) return depthwise_backward(remaining, staged, context);

@@ -33,9 +33,10 @@ struct TapMatrices {
 // be split in opposite directions.
 View4 split_values(const View4& dense, Direction direction, const Context& context);
 
-// Converts, folds or splits the weights; for kBackward, also transposes them.
+// Converts, folds or splits the weights; for kBackward, also transposes them. With kAlready it
+// works beside the kernel before it, so the one after it must await.
 TapMatrices pack_weights(View4 weight, DType dtype, const Filter& filter, Direction direction,
-                         const Context& context);
+                         Ready ready, const Context& context);
 
 struct Convolution {
   // With a pool the output is dense channels-last; with an activation it has pairs (see layouts.h).

@@ -34,6 +34,7 @@ struct Params {
   Slide across;
   Axis tap_rows, tap_columns, groups, rows, columns;
   uint32_t threads;
+  Ready ready;
 };
 
 template <class From, class To, bool Fold>
@@ -76,9 +77,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce) pack(const __grid_con
   const int group = p.groups.of(index);
   const int row = p.rows.of(index);
   const int column = p.columns.of(index) * kColumns;
-  await_previous_kernel();
+  await_data(p.ready);
   release_next_kernel();
   if (index < p.threads) pack_columns<From, To, Fold>(p, y, x, group, row, column);
+  if (index == 0) await_previous_kernel();
 }
 
 void order_axes(Params& p) {
@@ -100,11 +102,14 @@ void order_axes(Params& p) {
 }  // namespace
 
 TapMatrices pack_weights(View4 weight, DType dtype, const Filter& filter, Direction direction,
-                         const Context& context) {
+                         Ready ready, const Context& context) {
   // Only an autocast to float32 widens weights, which is too rare for kernels of its own.
-  if (size_of(weight.dtype) < size_of(dtype)) weight = Stager(dtype, context).dense(weight);
+  if (size_of(weight.dtype) < size_of(dtype)) {
+    weight = Stager(dtype, context).dense(weight);
+    ready = Ready::kAfterPrevious;
+  }
   const bool transposed = direction == Direction::kBackward;
-  Params p{.from = weight, .across = filter.x};
+  Params p{.from = weight, .across = filter.x, .ready = ready};
   p.from.size.n /= filter.groups;
   p.group_stride = p.from.size.n * weight.stride.n;
   if (transposed) {

@@ -118,7 +118,9 @@ void wide_forward(const Problem& problem, const Forward& tensors, const Context&
                         .positions = tensors.positions,
                         .input_ready = ready_if(pack),
                         .weights_ready = Ready::kAfterPrevious};
-  if (pack) job.weights = pack_weights(weight, problem.dtype, job.filter, job.direction, context);
+  if (pack)
+    job.weights = pack_weights(weight, problem.dtype, job.filter, job.direction,
+                               Ready::kAfterPrevious, context);
   const View4 output = direct_output(problem, job, tensors.output, true, context);
   straighten(problem, job.input, job.output);
   wide::convolve(job, tile_convolution(shape_of(job), context.gpu), context);
@@ -127,7 +129,8 @@ void wide_forward(const Problem& problem, const Forward& tensors, const Context&
 
 // Pack (where needed), correlate, convolve, sum: none of them needs the one just before it, so the
 // two large ones can share the GPU.
-void wide_backward(const Problem& problem, const Backward& tensors, const Context& context) {
+void wide_backward(const Problem& problem, const Backward& tensors, Ready weights,
+                   const Context& context) {
   const Stager stager(problem.dtype, context);
   const wide::Filter filter = wide::filter_of(problem);
   const bool for_input = tensors.grad_input.present();
@@ -173,10 +176,11 @@ void wide_backward(const Problem& problem, const Backward& tensors, const Contex
   to_input.weights.transposed = true;
   if (pack) {
     to_input.weights =
-        pack_weights(tensors.weight, problem.dtype, filter, Direction::kBackward, context);
+        pack_weights(tensors.weight, problem.dtype, filter, Direction::kBackward, weights, context);
   }
-  to_parameters.ready = ready_if(pack);
-  to_input.input_ready = ready_if(pack || for_parameters);
+  const bool has_awaited = pack && weights == Ready::kAfterPrevious;
+  to_parameters.ready = ready_if(has_awaited);
+  to_input.input_ready = ready_if(has_awaited || for_parameters);
   wide::Partials partials{};
   if (for_parameters) partials = correlate(to_parameters, weight_context);
   if (for_input) wide::convolve(to_input, tiling, input_context);

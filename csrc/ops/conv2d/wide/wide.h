@@ -8,6 +8,8 @@ namespace tno::conv2d {
 void wide_forward(const Problem& problem, const Forward& tensors, const Context& context);
 
 // `grad_output` is the gradient at the convolution's own output, before activation and pool.
-void wide_backward(const Problem& problem, const Backward& tensors, const Context& context);
+// Where a kernel of ours has just made it, `weights` can be kAlready.
+void wide_backward(const Problem& problem, const Backward& tensors, Ready weights,
+                   const Context& context);
 
 }  // namespace tno::conv2d
