@@ -94,6 +94,7 @@ def test_long_and_many_sums(device, name, shapes, dtype):
         pytest.param(((40_000, 128), (128,)), id="boxes in two launches"),
         pytest.param(((2_201, 2_057), (2_057,)), id="columns"),
         pytest.param(((301, 301, 7, 7), (301, 1, 1)), id="columns of planes"),
+        pytest.param(((3, 5, 100_003), (3, 1, 100_003)), id="short columns"),
         pytest.param(((9, 13, 141, 141), (13, 1, 1)), id="rows"),
         pytest.param(((2, 400_001, 3), (400_001, 1)), id="short rows"),
     ],

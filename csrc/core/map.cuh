@@ -42,9 +42,10 @@ TNO_HOST_DEVICE constexpr int least_resident_blocks([[maybe_unused]] int inputs)
 
 // How an operand's share of a pack lies in memory.
 enum class Access : uint8_t {
-  kFlat,     // Aligned, at the pack's own index.
-  kAligned,  // Aligned, within one row.
-  kTwoRows,  // In two rows at most.
+  kFlat,       // Aligned, at the pack's own index.
+  kAligned,    // Aligned, within one row.
+  kTwoRows,    // In two rows at most.
+  kTwoPlanes,  // In many short rows, but two planes at most.
   kAnywhere,
 };
 
@@ -76,15 +77,15 @@ struct Packs {
   __device__ __forceinline__ void prefetch(uint32_t index) const {
 #pragma unroll
     for (int k = 1; k <= kInputs; ++k) {
-      if (blockIdx.x < first_wave && index < extent[k])
-        prefetch_before_await(operand<T>(k) + index);
+      if (blockIdx.x >= first_wave || index >= extent[k]) continue;
+      prefetch_before_await(operand<T>(k) + index);
     }
   }
 };
 
 struct Layout {
   Walk<uint32_t> walk;
-  uint32_t row_length;
+  uint32_t row_length, plane_rows;
   Access access[Map::kMaxOperands];
   uint32_t outer_stride[Map::kMaxOperands];  // Of the last dimension, if there are three or more.
 
@@ -129,6 +130,28 @@ struct Rows {
   uint32_t first, second;  // Lane 0 as seen from each row.
 };
 
+// Steps from lane to lane, which is far cheaper than finding each. `left` counts to the row's end.
+template <class T>
+__device__ __forceinline__ void gather_short_rows(const T* data, const Layout& layout, int k,
+                                                  uint32_t index, uint32_t at, int left,
+                                                  FullPack<T>& pack) {
+  const Walk<uint32_t>& walk = layout.walk;
+  walk.size[0].split(index);
+  uint32_t plane = index;
+  const uint32_t more_rows = layout.plane_rows - 1 - walk.size[1].split(plane);
+  uint32_t next_plane[] = {index + more_rows + 1};
+  layout.find_rows(k, next_plane);
+  const uint32_t left_in_plane = left + more_rows * layout.row_length, step = walk.stride[0][k];
+  const uint32_t to_next_row = walk.stride[1][k] - (layout.row_length - 1) * step;
+  pack.fill([&](uint32_t lane) {
+    if (lane == left_in_plane) at = next_plane[0];
+    const T value = data[at];
+    at += left == 1 ? to_next_row : step;
+    left = left == 1 ? layout.row_length : left - 1;
+    return value;
+  });
+}
+
 template <class T>
 __device__ __forceinline__ void gather(const T* data, const Layout& layout, int k, uint32_t index,
                                        const Rows& rows, int left, FullPack<T>& pack) {
@@ -138,6 +161,9 @@ __device__ __forceinline__ void gather(const T* data, const Layout& layout, int 
     T values[kLanes];
     layout.for_lanes<kLanes>(k, index, [&](int i, uint32_t at) { values[i] = data[at]; });
     return pack.fill([&](int i) { return values[i]; });
+  }
+  if (layout.access[k] == Access::kTwoPlanes) {
+    return gather_short_rows(data, layout, k, index, rows.first, left, pack);
   }
   if (step == 0) {
     const T first = data[rows.first], last = data[rows.second];
@@ -274,7 +300,9 @@ inline Access access_of(const Map& map, int k, uint32_t head) {
   const int bytes = size_of(map.dtype), lanes = kVectorBytes / bytes;
   const bool starts_aligned = (misalignment(map.data[k], bytes) + head) % lanes == 0;
   if (starts_aligned && is_contiguous(map, k)) return Access::kFlat;
-  if (map.size[0] < lanes) return Access::kAnywhere;
+  if (map.size[0] < lanes) {
+    return map.size[0] * map.size[1] < lanes ? Access::kAnywhere : Access::kTwoPlanes;
+  }
   const bool in_one_row = map.rank == 1 || (head == 0 && map.size[0] % lanes == 0);
   bool aligned = starts_aligned && in_one_row && map.stride[0][k] == 1;
   for (int dim = 1; dim < map.rank; ++dim) aligned &= map.stride[dim][k] % lanes == 0;
@@ -289,7 +317,8 @@ void launch_map(const Map& map, const Packs& packs, const Function& function,
   for (int k = 0; k <= kInputs; ++k) all_flat &= access_of(map, k, packs.head) == Access::kFlat;
   if (all_flat)
     return launch<flat_map_kernel<T, kInputs, Function>>(context, shape, packs, function);
-  Layout layout{Walk<uint32_t>(map), static_cast<uint32_t>(map.size[0])};
+  Layout layout{Walk<uint32_t>(map), static_cast<uint32_t>(map.size[0]),
+                static_cast<uint32_t>(map.size[1])};
   for (int k = 0; k <= kInputs; ++k) {
     layout.access[k] = access_of(map, k, packs.head);
     layout.outer_stride[k] = map.rank > 2 ? layout.walk.stride[map.rank - 1][k] : 0;

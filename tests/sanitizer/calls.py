@@ -42,6 +42,12 @@ class Style:
 
 _PACKED = (601, 509)  # A smaller map gives each element a thread.
 _TWELVE_CHANNELS = one_input(2, 12, 4, 6).but(channels_last=True)
+_ARITHMETIC = [
+    one_input(*_PACKED, b=0.3),
+    Sample({"input": (3, 1_301), "b": (1_301,)}),
+    Sample({"input": (2_048, 64), "b": (64,)}),
+    Sample({"input": (2, 30_001, 3), "b": (30_001, 1)}),
+]
 # For kernels that the table's samples do not reach.
 FURTHER_SAMPLES = {
     "activation": [
@@ -49,8 +55,8 @@ FURTHER_SAMPLES = {
         for kind in (1, -1, -2, -3, -4, -6)
         for shape in ((3, 67), _PACKED)
     ],
-    "add": [one_input(*_PACKED, b=0.3)],
-    "mul": [one_input(*_PACKED, b=0.3)],
+    "add": _ARITHMETIC,
+    "mul": _ARITHMETIC,
     "max_pool2d": [
         _TWELVE_CHANNELS,
         one_input(2, 64, 18, 18, kernel_size=3).but(channels_last=True),

@@ -19,7 +19,7 @@ struct Wish {
 };
 
 constexpr Wish kWishes[] = {{128, 4, 256}, {32, 8, 256},  {128, 2, 256}, {128, 2, 512},
-                            {512, 8, 512}, {32, 32, 256}, {32, 2, 256}};
+                            {512, 8, 512}, {32, 32, 256}, {0, 8, 256}};
 
 bool allows_packs(const Sums& job) {
   const Map& map = job.map;
@@ -80,8 +80,8 @@ Boxes share_turns(Boxes boxes, int64_t parts, int cluster_bits) {
 
 // In microseconds, fitted to timings on an H100. What all shapes cost alike is left out.
 double cost_of(const Boxes& boxes, const Sums& job, const GpuInfo& gpu) {
-  constexpr double kLaunch = 1.26, kCluster = 0.37, kTrip = 0.75, kWarpSetUp = 0.016,
-                   kLine = 3.1e-4, kFinish = 0.2, kRunEdge = 4.1e-6;
+  constexpr double kLaunch = 1.15, kCluster = 0.4, kTrip = 0.72, kFinish = 0.24;
+  constexpr double kWarpSetUp = 0.01, kLine = 2.3e-4, kRunEdge = 3e-6;
   const int item_bytes = boxes.lanes * size_of(job.map.dtype);
   double run_bytes = item_bytes;
   for (int dim = 0; dim < job.map.rank; ++dim) {

@@ -44,19 +44,32 @@ std::optional<DenseSums> as_dense(const Sums& job) {
 // Where rows are whole packs, boxes are best. Otherwise they load single elements, which suits only
 // a small job, and other kernels read aligned packs across the rows' ends.
 bool suits_rows(const DenseSums& job, const GpuInfo& gpu) {
-  constexpr uint32_t kLongRow = 8192, kLongPlane = 128;
+  constexpr uint32_t kLongPlane = 128, kWarpsRowBytes = 512, kBlocksRowBytes = 8192;
   const uint32_t lanes = lanes_of(job.dtype);
   if (job.batches > 1 || job.inner == 1) return false;
   const bool is_large = job.count >= large_job(gpu);
   if (job.inner % lanes == 0) return job.outer == 1 && job.inner <= 2 * lanes && is_large;
-  if (job.outer == 1 && job.inner * size_of(job.dtype) <= kLongRow) return true;
+  const bool are_many = job.channels >= static_cast<uint32_t>(gpu.multiprocessors);
+  const uint32_t most_bytes = are_many ? kBlocksRowBytes : kWarpsRowBytes;
+  if (job.outer == 1 && job.inner * size_of(job.dtype) <= most_bytes) return true;
   return is_large && (job.inner >= kLongPlane || job.outer < kFewestRows);
+}
+
+bool suits_short_columns(const DenseSums& job, const GpuInfo& gpu) {
+  constexpr uint32_t kFewRows = 4, kMostRows = 16, kWideRowBytes = 64;
+  if (job.inner > 1 || job.repeats > 1 || job.channels % lanes_of(job.dtype) == 0) return false;
+  if (job.outer <= kFewRows) return true;
+  // The products of a narrow row would be stored in pieces of sectors.
+  if (job.products != nullptr && job.channels * size_of(job.dtype) < kWideRowBytes) return false;
+  return job.outer <= kMostRows && job.batches * job.channels >= large_job(gpu) / 8;
 }
 
 bool suits_columns(const DenseSums& job, const GpuInfo& gpu) {
   constexpr uint32_t kSmallBatch = 1 << 14;
   const uint32_t run = job.inner > 1 ? job.inner : job.channels;
-  if (run % lanes_of(job.dtype) == 0 || job.count < 2 * large_job(gpu)) return false;
+  // With products to store, boxes have more bytes in flight, and keep up for longer.
+  const uint32_t fewest = large_job(gpu) * (job.products != nullptr ? 2 : 1);
+  if (run % lanes_of(job.dtype) == 0 || job.count < fewest) return false;
   return job.outer >= kFewestRows && job.outer * job.channels * job.inner >= kSmallBatch;
 }
 
@@ -65,6 +78,7 @@ std::optional<PartialSums> try_dense_sums(const DenseSums& job, const Context& c
     const bool is_short = job.inner < 2U * lanes_of(job.dtype);
     return is_short ? short_row_sums(job, context) : row_sums(job, context);
   }
+  if (suits_short_columns(job, context.gpu)) return short_column_sums(job, context);
   return suits_columns(job, context.gpu) ? try_column_sums(job, context) : std::nullopt;
 }
 

@@ -49,6 +49,9 @@ constexpr int kMostTermsInTurn = 256;
 // Launches nothing if a channel is too wide for a block.
 std::optional<PartialSums> try_column_sums(const DenseSums& job, const Context& context);
 
+// For an `inner` of 1, one repeat, and an `outer` of up to kMostTermsInTurn.
+PartialSums short_column_sums(const DenseSums& job, const Context& context);
+
 // For one batch. The first needs an `inner` of a pack or more, the second one of under two.
 PartialSums row_sums(const DenseSums& job, const Context& context);
 PartialSums short_row_sums(const DenseSums& job, const Context& context);
