@@ -36,7 +36,7 @@ def assert_each_line_accurate(shape, dtype, device, lay_out=lambda input: input)
     input, grad = (torch.randn(2, *shape, device=device) * 2).to(dtype)
     for backend in backends(device):
         output, grad_input = output_and_gradient(
-            lambda x, backend=backend: tno.softmax(x, 1, backend=backend), lay_out(input), grad
+            lambda x, backend=backend: tno.softmax(x, 1, backend=backend), lay_out(input), lay_out(grad)
         )
         y, g = output.double(), grad.double()
         # A float16 result below 2^-14 keeps fewer digits.
@@ -120,15 +120,16 @@ def test_the_same_bits_at_any_alignment(cuda, shape, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", ONE_OF_EACH_KIND[3:] + TILED_COLUMNS, ids=str)
-def test_every_element_of_an_input_whose_lines_are_innermost(cuda, shape, dtype):
+def test_every_element_of_operands_whose_lines_are_innermost(cuda, shape, dtype):
     assert_each_line_accurate(shape, dtype, cuda, lambda input: input.mT.contiguous().mT)
 
 
 def test_softmax_over_the_channels_of_a_channels_last_image_makes_no_copy(cuda):
     input = torch.randn(8, 21, 128, 128, device=cuda).contiguous(memory_format=torch.channels_last)
     torch.cuda.reset_peak_memory_stats()
-    output = tno.softmax(input, 1)
-    assert output.is_contiguous()
+    output = tno.softmax(input.requires_grad_(), 1)
+    (grad_input,) = torch.autograd.grad(output, input, input.detach())
+    assert output.is_contiguous() and grad_input.is_contiguous()
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
 
 

@@ -102,12 +102,13 @@ int failures(Job job) {
   const std::vector<T> shifted = run_tuned(job, operands, 1);
   count += fails_unless(std::memcmp(shifted.data(), result.data(), result.size() * sizeof(T)) == 0,
                         "other bits when misaligned");
-  if (job.is_backward || job.inner == 1 || !tuned_takes_transposed(job, kSmallGpu)) return count;
+  if (job.inner == 1 || !tuned_takes_transposed(job, kSmallGpu)) return count;
 
+  constexpr int kLast = Pass::kOperands - 1;
   job.is_transposed = true;
   for (int64_t at = 0; at < job.count(); ++at) {
     const int64_t line = at / (job.length * job.inner) * job.inner + at % job.inner;
-    operands[0][line * job.length + at / job.inner % job.length] = T(wide[0][at]);
+    operands[kLast][line * job.length + at / job.inner % job.length] = T(wide[kLast][at]);
   }
   return count + fails_unless(is_accurate(run_tuned(job, operands, 0)), "wrong values");
 }
@@ -127,7 +128,7 @@ int plans_past_limits(const GpuInfo& gpu) {
     Job job{static_cast<DType>(generator() % 4), draw % 2 == 0, {}, nullptr, size(16), size(21),
             draw % 5 == 0 ? 1 : size(14)};
     if (job.count() > int64_t{1} << 34) continue;
-    job.is_transposed = draw % 4 == 1 && job.inner > 1 && tuned_takes_transposed(job, gpu);
+    job.is_transposed = draw % 3 == 1 && job.inner > 1 && tuned_takes_transposed(job, gpu);
     try {
       tuned_softmax(job, {nullptr, gpu, &workspace});
       // A cluster waits for mail from a member of each team to each block.

@@ -18,7 +18,8 @@ struct Job {
   const void* operands[2];  // The input; or in the backward pass, the output and its gradient.
   void* result;
   int64_t outer, length, inner;
-  // The input alone is [outer][inner][length], as a channels-last image is for its channels.
+  // The last operand, the input or the gradient, is [outer][inner][length] instead, as a
+  // channels-last image is for its channels.
   bool is_transposed = false;
 
   TNO_HOST_DEVICE int64_t lines() const { return outer * inner; }
@@ -114,7 +115,7 @@ struct TwoPasses {
 
 void naive_softmax(const Job& job, const Context& context);
 
-// Only the tuned forward pass takes a transposed input, and only if this says so.
+// Only the tuned kernels take a transposed operand, and only if this says so.
 bool tuned_takes_transposed(Job job, const GpuInfo& gpu);
 void tuned_softmax(const Job& job, const Context& context);
 

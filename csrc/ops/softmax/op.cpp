@@ -1,4 +1,4 @@
-// softmax. As in torch the result is contiguous.
+// softmax. As in torch the result and the input's gradient are contiguous.
 #include <utility>
 
 #include "binding/op.h"
@@ -49,10 +49,11 @@ Tensor run(const Call& call, const Tensor& operand, const Tensor& grad, int64_t 
   for (int64_t d = 0; d < operand.dim(); ++d) {
     (d < along ? job.outer : d == along ? job.length : job.inner) *= operand.size(d);
   }
+  const Tensor& last = job.is_backward ? grad : operand;
   Tensor first, second;
   const auto with_operands = [&]() -> const Job& {
-    first = job.is_transposed ? operand : dense(call, operand);
-    second = grad.defined() ? dense(call, grad) : first;
+    second = job.is_transposed ? last : dense(call, last);
+    first = job.is_backward ? dense(call, operand) : second;
     job.operands[0] = first.const_data_ptr();
     job.operands[1] = second.const_data_ptr();
     return job;
@@ -60,8 +61,7 @@ Tensor run(const Call& call, const Tensor& operand, const Tensor& grad, int64_t 
   call.run([&] { cpu_softmax(with_operands(), call.backend() == Backend::kNaive); },
            [&](const Context& context) { naive_softmax(with_operands(), context); },
            [&](const Context& context) {
-             job.is_transposed = !job.is_backward && !operand.is_contiguous() &&
-                                 is_dense_with_innermost(operand, along) &&
+             job.is_transposed = !last.is_contiguous() && is_dense_with_innermost(last, along) &&
                                  tuned_takes_transposed(job, context.gpu);
              tuned_softmax(with_operands(), context);
            });

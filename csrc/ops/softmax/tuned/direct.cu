@@ -23,9 +23,11 @@ __device__ __forceinline__ Share<T, Pass, 1> elements_of(const Plan& plan, uint3
   plan.by_team.split(count);
   auto share = global_share<T, Pass, 1>(plan.job, (slab * length + team.member) * inner + column,
                                         team.size * inner, count);
-  if (Pass::kHasPeak && plan.job.is_transposed) {
-    share.from[0] = static_cast<const T*>(plan.job.operands[0]) + line * length + team.member;
-    share.from_step = team.size;
+  if (plan.job.is_transposed) {
+    constexpr int kLast = Pass::kOperands - 1;
+    share.from[kLast] =
+        static_cast<const T*>(plan.job.operands[kLast]) + line * length + team.member;
+    share.from_steps[kLast] = team.size;
   }
   return share;
 }

@@ -21,7 +21,7 @@ struct Share {
 
   const T* from[Pass::kOperands];
   T* to;
-  int from_step, to_step;
+  int from_steps[Pass::kOperands], to_step;
   int count;
 
   // Fills kMost items of `held`, from element kFirst. There are at least kLeast.
@@ -32,7 +32,7 @@ struct Share {
     for (int i = 0; i < kMost; ++i) {
 #pragma unroll
       for (int k = 0; k < Pass::kOperands; ++k) {
-        const T* item = from[k] + i * from_step;
+        const T* item = from[k] + i * from_steps[k];
         items[i][k].fill([](int) { return Elements::kAbsent; });
         if (i >= kLeast && i >= count) continue;
         if constexpr (kLoad == Load::kPlain) items[i][k].load(item);
@@ -79,7 +79,7 @@ struct Share {
 
   __device__ __forceinline__ void skip(int items) {
 #pragma unroll
-    for (const T*& operand : from) operand += items * from_step;
+    for (int k = 0; k < Pass::kOperands; ++k) from[k] += items * from_steps[k];
     to += items * to_step;
     count -= items;
   }
@@ -134,10 +134,12 @@ __device__ __forceinline__ void fetch_vectors(const T* from, Index from_step, T*
 template <class T, class Pass, int kLanes>
 __device__ __forceinline__ Share<T, Pass, kLanes> global_share(const Job& job, int64_t first,
                                                                int step, int count) {
-  Share<T, Pass, kLanes> share{{}, static_cast<T*>(job.result) + first, step, step, count};
+  Share<T, Pass, kLanes> share{{}, static_cast<T*>(job.result) + first, {}, step, count};
 #pragma unroll
-  for (int k = 0; k < Pass::kOperands; ++k)
+  for (int k = 0; k < Pass::kOperands; ++k) {
     share.from[k] = static_cast<const T*>(job.operands[k]) + first;
+    share.from_steps[k] = step;
+  }
   return share;
 }
 

@@ -1,6 +1,6 @@
 // Bottleneck: memory, where lines that are short or strided would be reached a few bytes at a time.
 // Here a block copies a tile of lines into shared memory in aligned vectors, works on it there and
-// copies it out. A channels-last input is transposed on the way, at no cost in memory traffic.
+// copies it out. A channels-last input or gradient is transposed on the way, for no more traffic.
 #include "ops/softmax/tuned/parts.cuh"
 #include "ops/softmax/tuned/runs.cuh"
 #include "ops/softmax/tuned/share.cuh"
@@ -61,8 +61,8 @@ class Lines {
   using Elements = Share<T, Pass, 1>;
 
   __device__ __forceinline__ Lines(const Plan& plan, const Parts& parts, const Tile& tile,
-                                   const T* source, T* result)
-      : plan_(plan), parts_(parts), tile_(tile), source_(source), result_(result) {
+                                   const T* last, T* result)
+      : plan_(plan), parts_(parts), tile_(tile), last_(last), result_(result) {
     team_ = {plan.tiling.team, static_cast<int>(plan.by_team.split(own_line_))};
   }
 
@@ -82,6 +82,8 @@ class Lines {
   }
 
  private:
+  static constexpr int kLast = Pass::kOperands - 1;
+
   __device__ __forceinline__ int in_teams(uint32_t count) const {
     plan_.by_team.split(count);
     return count;
@@ -111,21 +113,20 @@ class Lines {
   template <class Visit>
   __device__ __forceinline__ void for_each_line(const Visit& visit) const {
     const Tiling& tiling = plan_.tiling;
-    const bool transposed = Pass::kHasPeak && plan_.job.is_transposed;
+    const bool transposed = plan_.job.is_transposed;
     const int pitch = tiling.first.pitch, teams = in_teams(blockDim.x);
     Elements share;
     share.count = in_teams(tile_.rows - team_.member + team_.size - 1);
-    share.to_step = team_.size * pitch;
-    share.from_step = transposed ? team_.size : share.to_step;
+    share.from_steps[0] = share.to_step = team_.size * pitch;
+    share.from_steps[kLast] = transposed ? team_.size : share.to_step;
 #pragma unroll 1
     for (int done = 0; done < tile_.slabs * tiling.columns; done += teams) {
       const int line = done + own_line_;
       uint32_t slab = line;
       const int column = plan_.by_columns.split(slab);
       const int at = (slab * tiling.rows + team_.member) * pitch + column;
-      share.to = result_ + at;
-      share.from[0] = source_ + (transposed ? line * tiling.second.pitch + team_.member : at);
-      if constexpr (Pass::kOperands == 2) share.from[1] = share.to + tiling.first.elements;
+      share.from[0] = share.to = result_ + at;
+      share.from[kLast] = last_ + (transposed ? line * tiling.second.pitch + team_.member : at);
       visit(share, static_cast<int>(slab) < tile_.slabs && column < tile_.columns, column);
     }
   }
@@ -133,7 +134,7 @@ class Lines {
   const Plan& plan_;
   const Parts& parts_;
   const Tile& tile_;
-  const T* source_;
+  const T* last_;  // Of the operands.
   T* result_;
   Team team_;
   uint32_t own_line_ = threadIdx.x;
@@ -149,24 +150,26 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   const Runs<T> runs = tile.runs<T>(plan);
   T* const first = reinterpret_cast<T*>(dynamic_shared_memory());
   T* const second = first + plan.tiling.first.elements;
-  const T* source = first + runs.origin();
+  constexpr int kLast = Pass::kOperands - 1;
+  T* last = kLast == 0 && !job.is_transposed ? first : second;
   const auto operand = [&](int k) { return static_cast<const T*>(job.operands[k]); };
   parts.open_mailbox();
   await_previous_kernel();
   release_next_kernel();
 
-  if (Pass::kHasPeak && job.is_transposed) {
+  if constexpr (kLast > 0) runs.start_loading(operand(0), job.count(), first);
+  if (job.is_transposed) {
     const Runs<T> lines = tile.transposed_runs<T>(plan);
-    lines.start_loading(operand(0), job.count(), second);
-    source = second + lines.origin();
+    lines.start_loading(operand(kLast), job.count(), last);
+    last += lines.origin();
   } else {
-    runs.start_loading(operand(0), job.count(), first);
-    if constexpr (Pass::kOperands == 2) runs.start_loading(operand(1), job.count(), second);
+    runs.start_loading(operand(kLast), job.count(), last);
+    last += runs.origin();
   }
   await_fetches();
   __syncthreads();
 
-  Lines<T, Pass>(plan, parts, tile, source, first + runs.origin()).run();
+  Lines<T, Pass>(plan, parts, tile, last, first + runs.origin()).run();
   if (parts.stage == Stage::kSummarise) return;
   __syncthreads();
   const bool overlaps = plan.tiling.advance < plan.tiling.columns;
