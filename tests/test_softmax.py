@@ -18,12 +18,22 @@ IN_A_CLUSTER = [(3, 16_384, 1), (3, 20_001, 1), (2, 100_000, 1), (2, 9_000, 3), 
 # From about a million elements, short and strided lines go through shared memory. These leave a
 # thread each number of elements that has code of its own.
 TILED_ROWS = [(5_000_000 // n, n, 1) for n in (2, 3, 7, 10, 15, 19, 21, 27, 31, 63)]
-TILED_COLUMNS = [(99_000, 5, 3), (9_000, 64, 4), (2, 21, 99_999), (9, 256, 999), (1, 4_096, 521)]
+TILED_COLUMNS = [(99_000, 5, 3), (9_000, 64, 4), (99, 21, 999), (9, 4_096, 31), (5, 150, 2_048)]
 ROWS_WITH_EDGES = [(30_000, 67, 1), (9_000, 255, 1), (4_000, 1_023, 1), (900, 4_099, 1)]
 VECTOR_COLUMNS = [(9, 3, 50_000), (3, 21, 40_000), (900, 77, 24), (9, 256, 1_000), (1, 4_096, 520)]
+# Their rows start at two, four or eight places within a vector of 16-bit values.
+RAGGED_COLUMNS = [(2, 25, 99_999), (9, 256, 999), (9, 200, 998), (30, 500, 196), (1, 4_096, 521)]
+SHORT_COLUMNS = [(3, n, 999_999 // n // 2 * 2 + 1) for n in (1, 4, 5, 8, 9, 16, 17, 21, 24)]
 PARTLY_ON_CHIP = [(3, 240_000, 1), (3, 480_001, 1)]
-READ_TWICE = [(2, 1_000_000, 1), (2, 1_000_003, 1), (2, 40_001, 35), (2, 40_001, 40)]
-LARGE = TILED_ROWS + TILED_COLUMNS + ROWS_WITH_EDGES + VECTOR_COLUMNS + PARTLY_ON_CHIP + READ_TWICE
+READ_TWICE = [
+    (2, 1_000_000, 1),
+    (2, 1_000_003, 1),
+    (2, 99_001, 7),
+    (2, 40_001, 67),
+    (2, 40_000, 40),
+]
+LARGE_COLUMNS = TILED_COLUMNS + VECTOR_COLUMNS + RAGGED_COLUMNS + SHORT_COLUMNS
+LARGE = TILED_ROWS + ROWS_WITH_EDGES + LARGE_COLUMNS + PARTLY_ON_CHIP + READ_TWICE
 
 
 def output_and_gradient(function, input, grad):
@@ -36,7 +46,9 @@ def assert_each_line_accurate(shape, dtype, device, lay_out=lambda input: input)
     input, grad = (torch.randn(2, *shape, device=device) * 2).to(dtype)
     for backend in backends(device):
         output, grad_input = output_and_gradient(
-            lambda x, backend=backend: tno.softmax(x, 1, backend=backend), lay_out(input), lay_out(grad)
+            lambda x, backend=backend: tno.softmax(x, 1, backend=backend),
+            lay_out(input),
+            lay_out(grad),
         )
         y, g = output.double(), grad.double()
         # A float16 result below 2^-14 keeps fewer digits.
@@ -99,6 +111,7 @@ ONE_OF_EACH_KIND = [
     (9, 21, 35),
     (2, 21, 30_001),
     (5, 256, 1_024),
+    (5, 256, 1_025),
     (2, 3_001, 200),
     (2, 90_000, 9),
 ]
@@ -112,14 +125,13 @@ def test_the_same_bits_at_any_alignment(cuda, shape, dtype):
     def results(input, grad):
         return output_and_gradient(lambda x: tno.softmax(x, 1), input, grad)
 
-    for laid_out in (input.clone(), input.mT.contiguous().mT):
-        assert_same(
-            results(shifted(laid_out, 1), shifted(grad, 3)), results(laid_out, grad.clone())
-        )
+    for lay_out in (torch.clone, lambda tensor: tensor.mT.contiguous().mT):
+        x, g = lay_out(input), lay_out(grad)
+        assert_same(results(shifted(x, 1), shifted(g, 3)), results(x, g))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", ONE_OF_EACH_KIND[3:] + TILED_COLUMNS, ids=str)
+@pytest.mark.parametrize("shape", ONE_OF_EACH_KIND[3:] + LARGE_COLUMNS + READ_TWICE[2:], ids=str)
 def test_every_element_of_operands_whose_lines_are_innermost(cuda, shape, dtype):
     assert_each_line_accurate(shape, dtype, cuda, lambda input: input.mT.contiguous().mT)
 
@@ -129,7 +141,8 @@ def test_softmax_over_the_channels_of_a_channels_last_image_makes_no_copy(cuda):
     torch.cuda.reset_peak_memory_stats()
     output = tno.softmax(input.requires_grad_(), 1)
     (grad_input,) = torch.autograd.grad(output, input, input.detach())
-    assert output.is_contiguous() and grad_input.is_contiguous()
+    assert output.is_contiguous()
+    assert grad_input.is_contiguous()
     assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
 
 

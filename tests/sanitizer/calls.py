@@ -66,7 +66,15 @@ FURTHER_SAMPLES = {
         one_input(2, 64, 6, 6, scale_factor=3).but(channels_last=True),
     ],
     "adam": [Sample({f"tensor{i}": (5,) for i in range(2 * count)}) for count in (40, 200)],
-    "softmax": [one_input(1, 600_001, dim=1).but(gpu_only=True)],
+    "softmax": [
+        one_input(1, 600_001, dim=1).but(gpu_only=True),
+        one_input(2, 16_384, dim=1),
+        one_input(2, 16_001, dim=1),
+        *(one_input(24 // length + 1, length, 1_025, dim=1) for length in (3, 7, 13, 21)),
+        one_input(1, 21, 35, 35, dim=1).but(channels_last=True),
+        one_input(1, 100, 301, dim=1),
+        one_input(2, 72, 16, 16, dim=1).but(channels_last=True),
+    ],
 }
 OTHER_16_BITS = {torch.float16: torch.bfloat16, torch.bfloat16: torch.float16}
 DENSE = Style("dense")

@@ -106,7 +106,9 @@ void direct_softmax(const Job& job, const Teams& teams, const Context& context) 
       case Items::kVectors:
         return launch_teams<T, Pass, Items::kVectors>(plan, context);
       case Items::kVectorsAndEdges:
-        return launch_teams<T, Pass, Items::kVectorsAndEdges>(plan, context);
+        // Only 16-bit types have edges so long that their threads get a single vector each.
+        return launch_teams<T, Pass, Items::kVectorsAndEdges, sizeof(T) == 2 ? 1 : 2>(plan,
+                                                                                      context);
     }
   });
 }

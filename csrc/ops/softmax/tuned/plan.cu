@@ -1,15 +1,16 @@
 // Which tuned kernel takes a job, and how it is cut up. The sizes were measured on an H100.
 #include "ops/softmax/tuned/plan.h"
 
+#include <numeric>
 #include <optional>
 
 namespace tno::softmax {
 namespace {
 
 constexpr int kKilobyte = 1 << 10;
-constexpr int kCacheLineBytes = 128;
 // Of a block's shared memory. Several blocks on each multiprocessor hide each other's waits.
 constexpr int kUsualBytes = 32 * kKilobyte, kLargeBytes = 72 * kKilobyte;
+constexpr int kMostTileBytes = 48 * kKilobyte;
 constexpr int kReservedBytes = 8 * kKilobyte;  // For rounding up, and for summaries.
 
 int64_t power_at_most(int64_t value) {
@@ -19,7 +20,6 @@ int64_t power_at_least(int64_t value) {
   return static_cast<int64_t>(std::bit_ceil<uint64_t>(value));
 }
 
-int lanes_of(const Job& job) { return kVectorBytes / size_of(job.dtype); }
 int operands_of(const Job& job) { return job.is_backward ? 2 : 1; }
 int64_t line_bytes(const Job& job) { return job.length * size_of(job.dtype) * operands_of(job); }
 
@@ -137,45 +137,89 @@ RowParts row_parts_for(const Job& job, const GpuInfo& gpu) {
   return rows;
 }
 
-// Columns of vectors
+// Columns
 
-std::optional<Columns> columns_for(const Job& job, const GpuInfo& gpu) {
+// Tiles then move whole slabs as they lie.
+bool slab_fits_tile(const Job& job, const GpuInfo& gpu) {
+  return job.inner * line_bytes(job) <= bytes_per_block(job, gpu, kMostTileBytes);
+}
+
+bool suits_short_columns(const Job& job) {
+  constexpr int kFewestColumns = 1024;  // With fewer, each slab's last warp repeats too many.
+  // Transposed lines of whole vectors would start in too few banks.
+  const bool suits_layout = (job.is_transposed ? job.length : job.inner) % lanes_of(job) != 0;
+  return suits_layout && job.length <= kLongestShortColumn && size_of(job.dtype) <= 4 &&
+         job.inner >= kFewestColumns && job.inner * kLongestShortColumn <= INT32_MAX;
+}
+
+bool suits_columns(const Job& job, const GpuInfo& gpu) {
   const int lanes = lanes_of(job);
-  if (job.is_transposed || job.inner % lanes != 0 || job.inner == lanes ||
-      job.lines() / lanes > INT32_MAX / 2)
-    return {};
-  const int64_t vector_bytes = line_bytes(job) * lanes, most_parts = most_parts_on_chip(gpu);
-  // A thread has a vector of summaries to merge, which takes as long as several rows do.
-  const int64_t thread_bytes = bytes_per_thread(job, gpu, 128, 256);
-  constexpr int kAcross = kCacheLineBytes / kVectorBytes, kWarpRows = kWarp / kAcross;
+  if (job.inner <= lanes || job.inner > INT32_MAX / 2 || job.lines() / lanes > INT32_MAX / 4)
+    return false;
+  if (job.is_transposed)
+    return job.inner % lanes == 0 && job.length % lanes == 0 && job.length >= kLineVectors * lanes;
+  // A warp for each shift needs several rows, and the vectors at a row's ends are slow.
+  return job.inner % lanes == 0 ||
+         (job.length > 3 * lanes && job.inner >= kLineVectors * lanes && !slab_fits_tile(job, gpu));
+}
 
-  Columns columns{{1, true}, kAcross, 1, 1};
-  if (vector_bytes <= kWarpRows * thread_bytes) {
+// A thread has a vector of summaries to merge, which takes as long as several rows do.
+int64_t column_bytes_per_thread(const Job& job, const GpuInfo& gpu) {
+  return bytes_per_thread(job, gpu, 128, 256);
+}
+
+// Lines that the warps of a block or a cluster share. `shifts` is how many a row's start can have.
+void share_among_warps(const Job& job, const GpuInfo& gpu, int shifts, Columns& columns) {
+  const int lanes = lanes_of(job);
+  const int64_t vector_bytes = line_bytes(job) * lanes;
+  const int64_t most_bytes =
+      int64_t{most_parts_on_chip(gpu)} * (gpu.shared_bytes_per_block - 5 * kReservedBytes);
+  int block_bytes = kUsualBytes;
+  if (job.is_transposed) {
+    columns.across = kLineVectors;
+  } else if (job.inner % (2 * lanes) != 0 && job.inner >= kLineVectors * lanes) {
+    // Tiles share the sectors at their sides, so they are wide. Merging limits 16-bit types sooner.
+    const int wide_bytes = (size_of(job.dtype) == 2 ? 64 : 256) * kKilobyte;
+    columns.across = kWarp * vector_bytes <= wide_bytes ? kWarp : kWarp / 2;
+    if (shifts == 1 && columns.across * vector_bytes > most_bytes) columns.across = kLineVectors;
+    block_bytes = std::min(2 * kUsualBytes, gpu.shared_bytes_per_block / 2);
+  } else {
+    // Half a cache line across beats reading twice.
+    const int64_t bytes = kLineVectors * vector_bytes;
+    columns.across =
+        bytes > most_bytes && bytes / 2 <= most_bytes ? kLineVectors / 2 : kLineVectors;
+  }
+  const int64_t bytes = columns.across * vector_bytes;
+  columns.split =
+      split_for(bytes, bytes_per_block(job, gpu, block_bytes), bytes <= most_bytes, gpu);
+  // There is a thread to merge each line, and a transposed square takes two warps.
+  const auto warps = static_cast<int>(std::clamp<int64_t>(
+      ceil_div(bytes / columns.split.parts, column_bytes_per_thread(job, gpu) * kWarp),
+      std::max(columns.across * lanes / kWarp, 2), kMostThreads / kWarp));
+  columns.team = round_up(warps, job.is_transposed ? 2 : shifts) * kWarp / columns.across;
+}
+
+Columns columns_for(const Job& job, const GpuInfo& gpu) {
+  constexpr int kWarpRows = kWarp / kLineVectors;
+  const int lanes = lanes_of(job), least_shift = static_cast<int>(std::gcd(job.inner, lanes));
+  const int64_t vector_bytes = line_bytes(job) * lanes;
+  const int64_t thread_bytes = column_bytes_per_thread(job, gpu);
+  Columns columns{{1, true}, static_cast<int>(ceil_div(job.inner + lanes - least_shift, lanes))};
+  if (least_shift == lanes && !job.is_transposed && vector_bytes <= kWarpRows * thread_bytes) {
     columns.team = static_cast<int>(
         std::min<int64_t>(power_at_most(2 * vector_bytes / thread_bytes | 1), kWarpRows));
     columns.across = kWarp / columns.team;
     columns.groups = 4;
   } else {
-    // Half a cache line across beats a block that fills a multiprocessor, and reading twice.
-    const int64_t most_bytes = most_parts * (gpu.shared_bytes_per_block - 4 * kReservedBytes);
-    const int64_t wide_bytes = kAcross * vector_bytes;
-    if (wide_bytes > std::min(most_parts * kLargeBytes, most_bytes) && wide_bytes / 2 <= most_bytes)
-      columns.across /= 2;
-    const int64_t bytes = columns.across * vector_bytes;
-    columns.split =
-        split_for(bytes, bytes_per_block(job, gpu, kUsualBytes), bytes <= most_bytes, gpu);
-    const int64_t warps = ceil_div(bytes / columns.split.parts, thread_bytes * kWarp);
-    columns.team = static_cast<int>(std::clamp<int64_t>(warps, 2, kMostThreads / kWarp)) * kWarp /
-                   columns.across;
+    share_among_warps(job, gpu, lanes / least_shift, columns);
   }
   columns.rows = static_cast<int>(ceil_div(job.length, columns.split.parts));
-  columns.items = ceil_div(columns.rows, columns.team);
+  if (job.is_transposed) columns.rows = round_up(columns.rows, kLineVectors * lanes);
 
-  const int threads = columns.groups * columns.across * columns.team,
-            lines = columns.across * lanes;
-  columns.rows_bytes = columns.items * threads * kVectorBytes * operands_of(job);
-  const int warp_summaries = columns.groups == 1 ? threads / kWarp * lines : 0;
-  columns.split.held_bytes = columns.rows_bytes + warp_summaries * summary_bytes(job);
+  const int across = columns.groups * columns.across, lines = columns.across * lanes;
+  columns.rows_bytes = columns.rows * across * kVectorBytes * operands_of(job);
+  const int warps = columns.groups == 1 ? across * columns.team / kWarp : 0;
+  columns.split.held_bytes = columns.rows_bytes + warps * (lines + across) * summary_bytes(job);
   columns.split.mail_bytes = mail_bytes_for(job, columns.split, lines);
   return columns;
 }
@@ -216,12 +260,13 @@ Tiling cut_tiles(const Job& job, const GpuInfo& gpu) {
       whole_rounds(bytes_per_block(job, gpu, kEightBlocksFit) / line_bytes(job));
 
   // Half a cache line across beats a block that fills a multiprocessor, and reading twice.
-  int64_t columns = evenly(std::max<int64_t>(line_columns, fitting));
+  int64_t columns =
+      slab_fits_tile(job, gpu) ? job.inner : evenly(std::max<int64_t>(line_columns, fitting));
   const int64_t fewer = evenly(line_columns / 2);
   if (least_bytes(columns) > std::min(kLargeBytes, most_bytes) && least_bytes(fewer) <= most_bytes)
     columns = fewer;
 
-  Split split = split_for(columns * line_bytes(job), bytes_per_block(job, gpu, kUsualBytes),
+  Split split = split_for(columns * line_bytes(job), bytes_per_block(job, gpu, kMostTileBytes),
                           least_bytes(columns) <= most_bytes, gpu);
   const int64_t rows =
       split.parts == 1 ? job.length : round_up(ceil_div(job.length, split.parts), lanes);
@@ -232,8 +277,9 @@ Tiling cut_tiles(const Job& job, const GpuInfo& gpu) {
 
 int team_for(const Job& job, const Tiling& tiling, const GpuInfo& gpu) {
   constexpr int kFewestItems = 8;
-  const int64_t items = std::clamp<int64_t>(elements_per_thread(job, gpu), kFewestItems,
-                                            most_held(size_of(job.dtype), false));
+  const int64_t items =
+      std::clamp<int64_t>(elements_per_thread(job, gpu), kFewestItems,
+                          most_held(size_of(job.dtype), job.inner == 1 && job.is_backward));
   int team = team_of_at_least(ceil_div(tiling.rows, items));
   if (tiling.split.on_chip) team = std::max(team, static_cast<int>(tiling.split.parts));
   // Slabs a multiple of 8 apart start in few banks, so few of them may share a warp.
@@ -284,7 +330,7 @@ Tiling tiling_for(const Job& job, const GpuInfo& gpu) {
 bool tuned_takes_transposed(Job job, const GpuInfo& gpu) {
   job.is_transposed = true;
   // With room for only one block on each multiprocessor, a copy first is faster.
-  return teams_for(job, gpu) ||
+  return teams_for(job, gpu) || suits_short_columns(job) || suits_columns(job, gpu) ||
          tiling_for(job, gpu).split.held_bytes <= gpu.shared_bytes_per_block / 2;
 }
 
@@ -293,7 +339,8 @@ void tuned_softmax(const Job& job, const Context& context) {
   if (const auto teams = teams_for(job, gpu)) return direct_softmax(job, *teams, context);
   if (job.inner == 1 && job.length > kMostThreads)
     return softmax_of_long_rows(job, row_parts_for(job, gpu), context);
-  if (const auto columns = columns_for(job, gpu)) return softmax_of_columns(job, *columns, context);
+  if (suits_short_columns(job)) return softmax_of_short_columns(job, context);
+  if (suits_columns(job, gpu)) return softmax_of_columns(job, columns_for(job, gpu), context);
   softmax_of_tiles(job, tiling_for(job, gpu), context);
 }
 

@@ -11,6 +11,7 @@
 namespace tno::softmax {
 
 constexpr int kWarp = 32;
+constexpr int kCacheLineBytes = 128, kLineVectors = kCacheLineBytes / kVectorBytes;
 constexpr int kMostThreads = 512;
 constexpr int kMostClusterBlocks = 8;
 
@@ -29,6 +30,8 @@ inline int team_of_at_most(int threads) {
   return threads <= kWarp ? static_cast<int>(std::bit_floor<uint32_t>(threads))
                           : threads / kWarp * kWarp;
 }
+
+inline int lanes_of(const Job& job) { return kVectorBytes / size_of(job.dtype); }
 
 inline bool has_aligned_operands(const Job& job) {
   return is_vector_aligned(job.operands[0]) && is_vector_aligned(job.operands[1]);
@@ -70,20 +73,26 @@ struct RowParts {
 
 void softmax_of_long_rows(const Job& job, const RowParts& rows, const Context& context);
 
-// Strided lines that lie side by side in whole vectors: columns.cu
+// Strided lines: columns.cu
 
 // A block is groups of `across` x `team` threads. A group is a warp, or else the only one.
 struct Columns {
   Split split;
-  int across;  // Vectors.
+  int slots;   // The aligned vectors that a row may touch.
+  int across;  // Slots. Where rows are ragged, the outer two are stored by other blocks.
   int team;    // Threads down a line.
-  int groups;
-  int rows;        // Of a part,
-  int items;       // and of a thread.
+  int groups = 1;
+  int rows;        // Of a part.
   int rows_bytes;  // In shared memory, where the warps' summaries follow them.
 };
 
 void softmax_of_columns(const Job& job, const Columns& columns, const Context& context);
+
+// Short strided lines that do not lie in whole vectors: short_columns.cu
+
+constexpr int kLongestShortColumn = 24;
+
+void softmax_of_short_columns(const Job& job, const Context& context);
 
 // All other lines: tiles.cu
 

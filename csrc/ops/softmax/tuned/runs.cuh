@@ -58,9 +58,7 @@ class Runs {
         return is_aligned ? fetch_vector(shared + to, array + from)
                           : fetch_misaligned(shared + to, array + from);
       }
-      VectorOf<T> vector;
-      vector.fill([&](int lane) { return array[min(from + lane, count - 1)]; });
-      vector.store(shared + to);
+      copy_last_vector(shared + to, array, from, count);
     });
   }
 

@@ -44,7 +44,7 @@ struct Share {
     for (int i = 0; i < kMost * kLanes; ++i) {
 #pragma unroll
       for (int k = 0; k < Pass::kOperands; ++k) {
-        held.values[kFirst + i][k] = widen(items[i / kLanes][k][i % kLanes]);
+        held.values[kFirst + i][k] = widen_lane(items[i / kLanes][k], i % kLanes);
       }
     }
   }
@@ -115,6 +115,14 @@ __device__ __forceinline__ void fetch_misaligned(T* shared, const T* global) {
                  reinterpret_cast<const uint32_t*>(global) + i);
     }
   }
+}
+
+// Copies the vector at `first`, which reaches past the end of an array of `count` elements.
+template <class T>
+__device__ __forceinline__ void copy_last_vector(T* shared, const T* array, int64_t first,
+                                                 int64_t count) {
+#pragma unroll 1
+  for (int64_t at = first; at < count; ++at) *shared++ = array[at];
 }
 
 // Starts copying vectors to shared memory, for this thread's own use after await_fetches().

@@ -29,27 +29,38 @@ void with_tuned_pass(const Job& job, const Body& body) {
 template <class T>
 using VectorOf = Pack<T, Vector<T>::kSize>;
 
-// Combines the values of `width` neighbouring lanes, for each of them; or of those among them that
-// are a multiple of `spacing` apart. Both are powers of two.
+// Widens a bfloat16 in one instruction. The compiler takes two for the high half of a word.
+template <class T, int N>
+__device__ __forceinline__ Compute<T> widen_lane(const Pack<T, N>& pack, int lane) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16> && N > 1) {
+    uint32_t words[N / 2];
+    memcpy(words, &pack, sizeof pack);
+    return __uint_as_float(lane % 2 == 0 ? words[lane / 2] << 16 : words[lane / 2] & 0xffff0000);
+  } else {
+    return widen(pack[lane]);
+  }
+}
+
+// Combines the values of `width` neighbouring lanes, a power of two, for each of them.
 template <class F, class Combine>
-__device__ __forceinline__ F across_lanes(F value, int width, int spacing, const Combine& combine) {
+__device__ __forceinline__ F across_lanes(F value, int width, const Combine& combine) {
 #pragma unroll
   for (int gap = 1; gap < kWarp; gap *= 2) {
     if (gap >= width) break;
-    if (gap >= spacing) value = combine(value, __shfl_xor_sync(kWholeWarp, value, gap));
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, gap));
   }
   return value;
 }
 
 template <class Pass, class F>
-__device__ __forceinline__ F peak_of_lanes(F peak, int width, int spacing = 1) {
+__device__ __forceinline__ F peak_of_lanes(F peak, int width) {
   if constexpr (!Pass::kHasPeak) return peak;
-  return across_lanes(peak, width, spacing, [](F a, F b) { return fmax(a, b); });
+  return across_lanes(peak, width, [](F a, F b) { return fmax(a, b); });
 }
 
 template <class F>
-__device__ __forceinline__ F total_of_lanes(F total, int width, int spacing = 1) {
-  return across_lanes(total, width, spacing, [](F a, F b) { return a + b; });
+__device__ __forceinline__ F total_of_lanes(F total, int width) {
+  return across_lanes(total, width, [](F a, F b) { return a + b; });
 }
 
 // What a part's total would have been under a higher peak.
@@ -63,10 +74,9 @@ __device__ __forceinline__ F total_under(F peak, const Summary<F>& part) {
 }
 
 template <class Pass, class F>
-__device__ __forceinline__ Summary<F> merge_lanes(const Summary<F>& own, int width,
-                                                  int spacing = 1) {
-  const F peak = peak_of_lanes<Pass>(own.peak, width, spacing);
-  return {peak, total_of_lanes(total_under<Pass>(peak, own), width, spacing)};
+__device__ __forceinline__ Summary<F> merge_lanes(const Summary<F>& own, int width) {
+  const F peak = peak_of_lanes<Pass>(own.peak, width);
+  return {peak, total_of_lanes(total_under<Pass>(peak, own), width)};
 }
 
 // The same by one thread, for summaries that lie `step` apart.

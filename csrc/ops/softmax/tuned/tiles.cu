@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 }  // namespace
 
 void softmax_of_tiles(const Job& job, const Tiling& tiling, const Context& context) {
-  const int lanes = kVectorBytes / size_of(job.dtype);
+  const int lanes = lanes_of(job);
   const int period = tiling.advance < tiling.columns ? 2 * lanes : lanes;
   const auto movers = [&](const Staging& staging, int rows, int columns) {
     return Movers(staging, tiling.slabs * rows, ceil_div(columns, lanes), period, tiling.threads);
