@@ -77,14 +77,14 @@ def test_drawn_convolutions_equal_the_reference_on_any_gpu(conv_cases, tmp_path)
 
 def test_drawn_products_equal_the_reference_on_any_gpu(matmul_cases, tmp_path):
     families = run_drawn(matmul_cases, drawn(draw_matmul, 200), tmp_path)
-    assert families == {"portable", "small", "tiles", "vector"}
+    assert families == {"outer", "portable", "small", "tiles", "vector"}
 
 
 @pytest.mark.parametrize(
     ("op", "everywhere", "from_ampere", "on_hopper"),
     [
         ("conv", "depthwise", "narrow portable thin_input thin_output", "wide"),
-        ("matmul", "small vector", "portable", "tiles"),
+        ("matmul", "outer small vector", "portable", "tiles"),
         ("softmax", "tuned", "", ""),
         ("heat", "tuned", "", ""),
     ],

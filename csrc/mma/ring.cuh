@@ -41,11 +41,11 @@ class Ring {
  public:
   // Called by one whole warp, and followed by a block-wide barrier. One lane does it all: shared
   // out among the lanes, it compiles to a loop with a fence for every barrier.
-  __device__ __forceinline__ void init(int reading_warps) {
+  __device__ __forceinline__ void init(int reading_warps, int fillers = 1) {
     if (lane_index() != 0) return;
 #pragma unroll
     for (int slot = 0; slot < MaxStages; ++slot) {
-      full_[slot].init(1);
+      full_[slot].init(fillers);
       empty_[slot].init(reading_warps);
     }
     fence_async_proxy();
@@ -67,6 +67,7 @@ class Ring {
     if (slot >= 0 && lane_index() == 0) empty_[slot].arrive();
   }
 
+  __device__ __forceinline__ Barrier& filled(int slot) { return full_[slot]; }
   __device__ __forceinline__ Barrier& emptied(int slot) { return empty_[slot]; }
 
  private:

@@ -56,6 +56,11 @@ __device__ __forceinline__ void box_store(const CUtensorMap* map, const int32_t 
                                   shared);
 }
 
+// Both addresses and the size are multiples of 16.
+__device__ __forceinline__ void bulk_store(void* global, const void* shared, uint32_t bytes) {
+  cuda::ptx::cp_async_bulk(cuda::ptx::space_global, cuda::ptx::space_shared, global, shared, bytes);
+}
+
 __device__ __forceinline__ void commit_stores() { cuda::ptx::cp_async_bulk_commit_group(); }
 
 // Waits until all but this thread's last `Pending` committed groups have read their source.

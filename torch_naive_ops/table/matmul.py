@@ -34,7 +34,12 @@ MATMUL = Op(
     "matmul",
     functional.matmul,
     torch.matmul,
-    examples=[_PORTABLE, _shapes((24, 200), (200,)), _shapes((3, 5, 7), (7, 4))],
+    examples=[
+        _PORTABLE,
+        _shapes((24, 200), (200,)),
+        _product(9, 1, 11),
+        _shapes((3, 5, 7), (7, 4)),
+    ],
     edge_cases=[
         _shapes((7,), (7,)),
         _shapes((3,), (2, 3, 2)),
@@ -92,7 +97,7 @@ MATMUL = Op(
         cpu_benchmark(_product(256, 256, 256), "256 x 256 x 256"),
     ],
     tensor_cores=True,
-    families=("portable", "vector", "small"),
+    families=("portable", "vector", "outer", "small"),
     whole_numbers=lambda sample: 3,
     backward_traffic=Traffic(inputs=2),
     flops=_flops,

@@ -11,10 +11,14 @@ namespace {
 
 constexpr Choice kSmall{Family::kSmall, "small"};
 
+constexpr int64_t kMostIndices = int64_t{1} << 30;  // For the kernels that count in 32 bits.
+
 // Across its lines a matrix gets a block for each strip, which very many small strips would waste.
 bool suits_vector(const Product& product) {
   constexpr int64_t kWarp = 32, kSmallStrip = 1024, kManyStrips = 1500;
   if (product.rows() != 1 && product.columns() != 1) return false;
+  const int64_t step = product.depth() == 1 ? 0 : std::max(product.a.stride.w, product.b.stride.h);
+  if (std::max(product.output.numel(), step) >= kMostIndices) return false;
   const View4 matrix = product.columns() == 1 ? product.a : transposed(product.b);
   if (runs_along_rows(matrix)) return true;
   const int pack = kVectorBytes / size_of(matrix.dtype);
@@ -22,6 +26,11 @@ bool suits_vector(const Product& product) {
   const int64_t strip = std::min(lines, kWarp * (moves_by(transposed(matrix), pack) ? pack : 1));
   return strip * product.depth() > kSmallStrip || product.depth() > small::kMaxDepth ||
          product.batch() * ceil_div(lines, strip) < kManyStrips;
+}
+
+bool suits_outer(const Product& product) {
+  return product.depth() == 1 && product.batch() == 1 && product.output.numel() < kMostIndices &&
+         product.columns() * size_of(product.output.dtype) >= kVectorBytes;
 }
 
 Choice fastest(const Product& product, bool allow_tf32, double small_time, const GpuInfo& gpu) {
@@ -51,6 +60,7 @@ Product folded(Product product) {
 Choice choose(const Product& product, bool allow_tf32, const GpuInfo& gpu) {
   if (product.a.dtype == DType::kFloat64) return {Family::kNone, "float64 has no tuned kernel"};
   if (product.output.numel() == 0 || product.depth() == 0) return kSmall;
+  if (suits_outer(product)) return {Family::kOuter, "outer"};
   if (suits_vector(product)) return {Family::kVector, "vector"};
   const std::optional<small::Share> share = small::share_of(product, gpu);
   if (gpu.capability < kAmpere) {

@@ -11,22 +11,34 @@ namespace tno::matmul {
 
 // A stage of shared memory holds this much of each of a tile's lines: a slice.
 constexpr int kSliceBytes = 128;
+constexpr int kSectorBytes = 32;  // The unit in which the L2 cache reads and writes.
 
 struct Extent {
   int64_t batch, rows, columns, slices;
 };
 
-struct Tiling {
-  int height, width;  // Of a tile.
-  int row_tiles, column_tiles;
-  int slices, part_slices, parts;
-  int64_t jobs;  // One for each part of each tile.
+// Which operand gives a tile its rows, and which of the two are copied by threads.
+struct Casting {
+  bool swapped;  // The rows are b's, so the output is transposed.
+  bool rows_in_words, columns_in_words;
 };
 
-inline Tiling cut(const Extent& extent, int height, int width, int64_t part_slices) {
-  Tiling tiling{.height = height, .width = width};
+struct Tiling {
+  int height, width;  // Of a tile.
+  int overlap;        // Columns that a tile shares with the next.
+  int row_tiles, column_tiles;
+  int slices, part_slices, parts;
+  int64_t jobs;     // One for each part of each tile.
+  int groups = 1;   // Of warps in a portable block, which share out a job's slices.
+  Casting casting;  // Of a Hopper tile.
+};
+
+inline Tiling cut(const Extent& extent, int height, int width, int64_t part_slices,
+                  int overlap = 0) {
+  Tiling tiling{.height = height, .width = width, .overlap = overlap};
   tiling.row_tiles = static_cast<int>(ceil_div(extent.rows, height));
-  tiling.column_tiles = static_cast<int>(ceil_div(extent.columns, width));
+  tiling.column_tiles =
+      static_cast<int>(ceil_div(std::max<int64_t>(extent.columns - overlap, 1), width - overlap));
   tiling.slices = static_cast<int>(extent.slices);
   tiling.part_slices = static_cast<int>(part_slices);
   tiling.parts = ceil_div(tiling.slices, tiling.part_slices);
@@ -52,6 +64,7 @@ class Jobs {
         matrices_down_(batch.n) {}
 
   TNO_HOST_DEVICE uint32_t count() const { return static_cast<uint32_t>(tiling_.jobs); }
+  TNO_HOST_DEVICE int overlap() const { return tiling_.overlap; }
   TNO_HOST_DEVICE int parts() const { return tiling_.parts; }
 
   TNO_HOST_DEVICE Tile operator[](uint32_t job) const {
@@ -66,7 +79,7 @@ class Jobs {
     }
     Tile tile{};
     tile.row = (first_row + static_cast<int>(row)) * tiling_.height;
-    tile.column = static_cast<int>(column) * tiling_.width;
+    tile.column = static_cast<int>(column) * (tiling_.width - tiling_.overlap);
     tile.c = static_cast<int>(matrices_across_.split(job));
     tile.output_n = static_cast<int>(job);
     tile.n = static_cast<int>(matrices_down_.split(job));

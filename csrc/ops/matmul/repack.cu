@@ -1,4 +1,4 @@
-// Copies an operand into aligned lines with the depth contiguous, and may split it.
+// Copies a float32 operand into aligned lines with the depth contiguous, and may split it.
 //
 // Bound by memory. A block reads a patch element by element, in the order that the source has in
 // memory, and writes it 16 bytes at a time.
@@ -14,13 +14,14 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kLines = kBandRows;
 
-template <class T, bool Split = false, Corrections C = Corrections::kTf32>
+template <bool Split, Corrections C = Corrections::kTf32>
 __global__ void __launch_bounds__(kThreads)
     repack_patches(const View4 from, const View4 to, unsigned slices, unsigned bands, bool along,
                    Ready ready) {
-  constexpr int kDepth = kSliceBytes / sizeof(T), kPack = Vector<T>::kSize;
+  constexpr int kDepth = kSliceBytes / sizeof(float), kPack = Vector<float>::kSize;
   constexpr int kPerThread = kLines * kDepth / kThreads;
-  __shared__ T patch[kLines][kDepth + kPack / 4];  // One word more, so that columns span the banks.
+  __shared__ float patch[kLines]
+                        [kDepth + kPack / 4];  // One word more, so that columns span the banks.
 
   const int thread = static_cast<int>(threadIdx.x);
   const unsigned matrix = blockIdx.x / slices / bands;
@@ -34,12 +35,12 @@ __global__ void __launch_bounds__(kThreads)
   const int line = along ? thread / kDepth : thread % kLines;
   const int k = along ? thread % kDepth : thread / kLines;
   const int line_step = along ? kThreads / kDepth : 0, k_step = along ? 0 : kThreads / kLines;
-  const T* const source = &from.at<T>(n, c, first_line + line, first_k + k);
+  const float* const source = &from.at<float>(n, c, first_line + line, first_k + k);
   const int64_t step = from.offset(0, 0, line_step, k_step);
   await_data(ready);
   release_next_kernel();
 
-  T loaded[kPerThread];
+  float loaded[kPerThread];
 #pragma unroll
   for (int i = 0; i < kPerThread; ++i) {
     const bool inside = line + i * line_step < lines_left && k + i * k_step < depth_left;
@@ -61,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int turn = 0; turn < kPerThread / kPack; ++turn) {
     const int cell = (turn * kThreads + thread) * kPack, row = cell / kDepth, first = cell % kDepth;
     if (row >= lines_left || (!Split && first >= depth_left)) break;
-    T values[kPack];
+    float values[kPack];
 #pragma unroll
     for (int i = 0; i < kPack; ++i) values[i] = patch[row][first + i];
     if constexpr (Split) {
@@ -76,52 +77,50 @@ __global__ void __launch_bounds__(kThreads)
       });
       words.store(target + kDepth);
     } else {
-      Pack<T, kPack> pack;
+      Pack<float, kPack> pack;
       pack.fill([&](int i) { return values[i]; });
-      pack.store(&to.at<T>(n, c, first_line + row, first_k + first));
+      pack.store(&to.at<float>(n, c, first_line + row, first_k + first));
     }
   }
   if (ready == Ready::kAlready && blockIdx.x + 1 == gridDim.x) await_previous_kernel();
 }
 
-// Room for a copy of `view` whose rows are `new_depth` long.
-View4 take_copy(const View4& view, int64_t new_depth, const Context& context) {
-  const auto [n, c, lines, depth] = distinct(view).size;
-  // A line that fills a cache line starts on one.
-  const int element = size_of(view.dtype);
-  const int alignment = new_depth * element < kSliceBytes ? kVectorBytes : kSliceBytes;
-  const int64_t line = round_up(new_depth, alignment / element), matrix = lines * line;
-  return {context.workspace->take(n * c * matrix * element),
-          view.dtype,
-          {view.size.n, view.size.c, lines, new_depth},
-          {n == 1 ? 0 : c * matrix, c == 1 ? 0 : matrix, line, 1}};
-}
-
-template <class T, bool Split = false, Corrections C = Corrections::kTf32>
+template <bool Split, Corrections C = Corrections::kTf32>
 View4 copy_of(const View4& view, Ready ready, const Context& context) {
   const View4 from = distinct(view);
-  const auto slices = static_cast<unsigned>(ceil_div(from.size.w * sizeof(T), kSliceBytes));
+  const auto slices = static_cast<unsigned>(ceil_div(from.size.w * sizeof(float), kSliceBytes));
   const auto bands = static_cast<unsigned>(ceil_div(from.size.h, kLines));
   const auto blocks = static_cast<unsigned>(from.size.n * from.size.c) * bands * slices;
-  const int64_t new_depth = Split ? int64_t{2} * slices * kSliceBytes / sizeof(T) : from.size.w;
+  const int64_t new_depth = Split ? int64_t{2} * slices * kSliceBytes / sizeof(float) : from.size.w;
   const View4 copy = take_copy(view, new_depth, context);
-  launch<repack_patches<T, Split, C>>(context, {blocks, kThreads}, from, copy, slices, bands,
-                                      runs_along_rows(from), ready);
+  launch<repack_patches<Split, C>>(context, {blocks, kThreads}, from, copy, slices, bands,
+                                   runs_along_rows(from), ready);
   return copy;
 }
 
 }  // namespace
 
+View4 take_copy(const View4& view, int64_t length, const Context& context) {
+  const auto [n, c, lines, depth] = distinct(view).size;
+  // A line that fills a cache line starts on one.
+  const int element = size_of(view.dtype);
+  const int alignment = length * element < kSliceBytes ? kVectorBytes : kSliceBytes;
+  const int64_t line = round_up(length, alignment / element), matrix = lines * line;
+  return {context.workspace->take(n * c * matrix * element),
+          view.dtype,
+          {view.size.n, view.size.c, lines, length},
+          {n == 1 ? 0 : c * matrix, c == 1 ? 0 : matrix, line, 1}};
+}
+
 View4 repacked(const View4& view, Ready ready, const Context& context) {
-  const auto copier = view.dtype == DType::kFloat32 ? copy_of<float> : copy_of<uint16_t>;
-  return copier(view, ready, context);
+  return copy_of<false>(view, ready, context);
 }
 
 View4 split_copy(const View4& view, Corrections corrections, Ready ready, const Context& context) {
   if (corrections == Corrections::kBf16) {
-    return copy_of<float, true, Corrections::kBf16>(view, ready, context);
+    return copy_of<true, Corrections::kBf16>(view, ready, context);
   }
-  return copy_of<float, true, Corrections::kTf32>(view, ready, context);
+  return copy_of<true, Corrections::kTf32>(view, ready, context);
 }
 
 }  // namespace tno::matmul

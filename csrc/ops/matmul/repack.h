@@ -13,7 +13,15 @@ inline View4 distinct(View4 view) {
   return view;
 }
 
-// Every row is contiguous and aligned, and its last 16 bytes are filled up with zeros.
+// Room for a copy of `view` whose rows are aligned, and `length` long.
+View4 take_copy(const View4& view, int64_t length, const Context& context);
+
+// Replaces each view that is not null by a copy in the same order. Its rows, or its columns, are
+// contiguous and aligned, and their last 16 bytes are filled up with zeros.
+void align_operands(View4* first, View4* second, const Context& context);
+constexpr int64_t kMostAlignedBytes = int64_t{kVectorBytes} * INT32_MAX;
+
+// A float32 copy whose rows are contiguous and aligned.
 View4 repacked(const View4& view, Ready ready, const Context& context);
 
 // Each slice of a row becomes two: its high parts, then its corrections. But where a band of rows

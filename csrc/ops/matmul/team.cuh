@@ -1,4 +1,4 @@
-// Neighbouring lanes of a warp that share one job: 1, 2, 4, 8, 16 or 32 of them.
+// Neighbouring threads that share one job. Their number is a power of two.
 #pragma once
 
 #include <algorithm>
@@ -10,11 +10,11 @@
 namespace tno::matmul {
 
 struct Team {
+  static constexpr int kWarpShift = 5, kWarp = 1 << kWarpShift;
   int shift;
 
   // The smallest team with a member for each of `items`, or else a whole warp.
   static Team covering(int64_t items) {
-    constexpr int kWarpShift = 5;
     return {std::min<int>(std::bit_width(static_cast<uint64_t>(items - 1)), kWarpShift)};
   }
 
@@ -25,7 +25,7 @@ struct Team {
     return int64_t{blockIdx.x} * (blockDim.x >> shift) + index_in_block();
   }
 
-  // Called by the whole warp.
+  // For a team within a warp. Called by the whole warp.
   __device__ float sum(float value) const {
     for (int distance = size() / 2; distance > 0; distance /= 2) {
       value += __shfl_xor_sync(~0U, value, distance);
@@ -33,10 +33,22 @@ struct Team {
     return value;
   }
 
+  // For any team, with a shared float for each warp. Called by the whole block. Only member 0 gets
+  // the sum.
+  __device__ float sum(float value, float* warp_sums) const {
+    if (size() <= kWarp) return sum(value);
+    value = Team{kWarpShift}.sum(value);
+    float* const own = warp_sums + threadIdx.x / kWarp;
+    if (threadIdx.x % kWarp == 0) *own = value;
+    __syncthreads();
+    for (int warp = 1; member() == 0 && warp < size() / kWarp; ++warp) value += own[warp];
+    return value;
+  }
+
   // Over the same member of each of the warp's teams.
   __device__ float sum_across_teams(float value) const {
 #pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
+    for (int distance = 1; distance < kWarp; distance *= 2) {
       if (distance >= size()) value += __shfl_xor_sync(~0U, value, distance);
     }
     return value;

@@ -69,6 +69,7 @@ void tuned(const Product& product, const Choice& choice, bool allow_tf32, const 
   if (family == Family::kTiles) return multiply_tiles(product, tiling, allow_tf32, context);
   if (family == Family::kPortable) return multiply_portable(product, tiling, allow_tf32, context);
   if (family == Family::kVector) return multiply_vector(product, context);
+  if (family == Family::kOuter) return multiply_outer(product, context);
   multiply_small(product, context);
 }
 

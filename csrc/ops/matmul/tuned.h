@@ -9,7 +9,7 @@
 
 namespace tno::matmul {
 
-enum class Family : uint8_t { kNone, kSmall, kVector, kPortable, kTiles };
+enum class Family : uint8_t { kNone, kSmall, kVector, kOuter, kPortable, kTiles };
 
 struct Choice {
   Family family;
@@ -58,6 +58,7 @@ void sum_parts(const View4& first, int64_t parts, const View4& output, const Con
 
 void multiply_small(const Product& product, const Context& context);
 void multiply_vector(const Product& product, const Context& context);
+void multiply_outer(const Product& product, const Context& context);
 void multiply_portable(const Product& product, const Tiling& tiling, bool allow_tf32,
                        const Context& context);
 void multiply_tiles(const Product& product, const Tiling& tiling, bool allow_tf32,

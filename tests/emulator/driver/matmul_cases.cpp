@@ -72,6 +72,11 @@ const char* run(const std::string& line) {
   const std::string family = words.text("family", "tiles");
   const auto [height, width] = words.pair("tile", 0);
   const int part_slices = words.number("part_slices", 0);
+  const int overlap = words.number("overlap", 0);
+  const matmul::Casting casting{words.named("swapped", kSwitches, false),
+                                words.named("rows_in_words", kSwitches, false),
+                                words.named("columns_in_words", kSwitches, false)};
+  const int groups = words.number("groups", 1);
   const GpuInfo gpu = parse_gpu(words);
   words.require_all_taken();
 
@@ -80,15 +85,21 @@ const char* run(const std::string& line) {
   const matmul::Product product =
       matmul::folded({a.broadcast_to(size), b.broadcast_to(size), output.view()});
   matmul::Choice choice = matmul::choose(product, allow_tf32, gpu);
+  matmul::Extent extent = matmul::extent_of(product);
+  if (casting.swapped) std::swap(extent.rows, extent.columns);
   if (family == "tiles") {
     choice = {matmul::Family::kTiles, "tiles",
               matmul::tiles::plan_product(product, allow_tf32, gpu).tiling};
+    if (height > 0) {
+      choice.tiling = matmul::cut(extent, height, width, extent.slices, overlap);
+      choice.tiling.casting = casting;
+    }
   } else if (family == "small" && gpu.capability == 90) {
     choice = {matmul::Family::kSmall, "small"};
   } else if (family == "portable" && height > 0) {
-    const matmul::Extent extent = matmul::extent_of(product);
     choice = {matmul::Family::kPortable, "portable",
               matmul::cut(extent, height, width, part_slices > 0 ? part_slices : extent.slices)};
+    choice.tiling.groups = groups;
   }
   if (family != "any" && choice.text != family)
     throw std::runtime_error(std::string("chose: ") + choice.text);

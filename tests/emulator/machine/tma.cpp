@@ -79,6 +79,13 @@ void land(const Load& load) {
   load.barrier->count_down(0, std::ssize(load.box.pieces) * kChunkBytes);
 }
 
+void start_store(const char* what, Box box) {
+  Store store{std::move(box), {}};
+  for (const Piece& piece : store.box.pieces) store.source.add(what, piece.shared);
+  stores[thread_rank()].add(std::move(store));
+  ++unfinished_stores;
+}
+
 }  // namespace
 
 void begin_tma() {
@@ -132,12 +139,22 @@ void box_load(void* shared, const CUtensorMap* map, std::span<const int32_t> cor
 
 void box_store(const CUtensorMap* map, std::span<const int32_t> corner, const void* shared) {
   require(std::ranges::min(corner) >= 0, "box store: a coordinate is negative");
-  Store store{locate_box("box store", map, corner, shared), {}};
-  require(!store.box.rounds_to_tf32, "box store: a TFLOAT32 map is not emulated; use FLOAT32");
-  std::erase_if(store.box.pieces, [](const Piece& piece) { return piece.bytes == 0; });
-  for (const Piece& piece : store.box.pieces) store.source.add("box store", piece.shared);
-  stores[thread_rank()].add(std::move(store));
-  ++unfinished_stores;
+  Box box = locate_box("box store", map, corner, shared);
+  require(!box.rounds_to_tf32, "box store: a TFLOAT32 map is not emulated; use FLOAT32");
+  std::erase_if(box.pieces, [](const Piece& piece) { return piece.bytes == 0; });
+  start_store("box store", std::move(box));
+}
+
+void bulk_store(void* global, const void* shared, uint32_t bytes) {
+  require(bytes > 0 && bytes % kChunkBytes == 0, "bulk store: a size of ", bytes, " bytes");
+  require_global("bulk store", global, bytes, kChunkBytes);
+  require_shared("bulk store", shared, bytes, kChunkBytes);
+  Box box{};
+  for (uint32_t at = 0; at < bytes; at += kChunkBytes) {
+    box.pieces.push_back({shared_pointer(shared_address(shared) + at),
+                          static_cast<unsigned char*>(global) + at, kChunkBytes});
+  }
+  start_store("bulk store", std::move(box));
 }
 
 void commit_stores() { stores[thread_rank()].commit(); }

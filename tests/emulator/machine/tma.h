@@ -21,6 +21,7 @@ void box_load(void* shared, const CUtensorMap* map, std::span<const int32_t> cor
               uint64_t* barrier);
 
 void box_store(const CUtensorMap* map, std::span<const int32_t> corner, const void* shared);
+void bulk_store(void* global, const void* shared, uint32_t bytes);
 void commit_stores();
 void await_stores(int pending);
 

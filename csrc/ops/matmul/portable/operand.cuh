@@ -33,6 +33,11 @@ struct Share {
 
   int row = static_cast<int>(threadIdx.x / kAcross);
   int byte = static_cast<int>(threadIdx.x % kAcross * Bytes);
+
+  // The swizzle repeats after eight rows, which leaves few offsets to keep in registers.
+  __device__ __forceinline__ int at(int rows_down) const {
+    return Box::at(row + rows_down % 8, byte) + rows_down / 8 * 8 * Box::kChunks * kVectorBytes;
+  }
 };
 
 // With InChunks, the operand is known to allow them.
@@ -167,7 +172,7 @@ class Reader {
         copy_async<kVectorBytes, Reread>(chunk, source, pass < passes);
       }
     };
-    if (Lines <= kNarrowLines && operand_.is_narrow) return copy.template operator()<true>();
+    if (operand_.is_reread) return copy.template operator()<true>();
     copy.template operator()<false>();
   }
 
@@ -181,7 +186,7 @@ class Reader {
     const T* source = from.corner + own.row * stride.h + place * stride.w;
 #pragma unroll
     for (int row = 0; row < B::kRows; row += S::kRowStep, source += S::kRowStep * stride.h) {
-      copy_async<kWordBytes>(to + B::at(own.row + row, own.byte), source, row < rows);
+      copy_async<kWordBytes>(to + own.at(row), source, row < rows);
     }
   }
 
@@ -209,7 +214,7 @@ class Reader {
     const S own;
 #pragma unroll
     for (int pass = 0; pass < S::kPasses; ++pass) {
-      *reinterpret_cast<uint32_t*>(to + B::at(own.row + pass * S::kRowStep, own.byte)) =
+      *reinterpret_cast<uint32_t*>(to + own.at(pass * S::kRowStep)) =
           __byte_perm(halves[pass][0], halves[pass][1], 0x5410);
     }
   }

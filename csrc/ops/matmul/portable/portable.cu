@@ -15,13 +15,12 @@ using namespace portable;
 template <class T, bool Strict, Shape S>
 using TileOf = BlockTile<T, Strict, S.height, S.width, S.warps_across, S.stages>;
 
-template <class BlockShape, bool InChunks, int Blocks>
-__global__ void __launch_bounds__(kThreads, Blocks)
+template <class BlockShape, bool InChunks, int Groups>
+__global__ void __launch_bounds__(Groups* kThreads, 1)
     portable_tiles(const __grid_constant__ Params p) {
   const Block<BlockShape, InChunks> block(p, blockIdx.x);
   await_previous_kernel();
-  // Let in early, the blocks that add the parts would all crowd onto the few idle multiprocessors.
-  if (p.jobs.parts() == 1) release_next_kernel();
+  release_next_kernel();
   [[maybe_unused]] const bool done = block.multiply_on_tensor_cores();
   if constexpr (BlockShape::kStrict) {
     if (!done) block.multiply_plainly();
@@ -29,12 +28,15 @@ __global__ void __launch_bounds__(kThreads, Blocks)
   block.store();
 }
 
-void copy_into_chunks(Operand& operand, Ready ready, const Context& context) {
-  if (operand.access == Access::kChunks) return;
-  View4& view = operand.view;
-  view = repacked(view, ready, context);
-  view.size.w = round_up(view.size.w, kVectorBytes / size_of(view.dtype));
-  operand.access = Access::kChunks;
+void copy_into_chunks(Params& p, const Context& context) {
+  const auto if_ragged = [](Operand& each) {
+    return each.access == Access::kChunks ? nullptr : &each.view;
+  };
+  align_operands(if_ragged(p.rows), if_ragged(p.columns), context);
+  for (Operand* each : {&p.rows, &p.columns}) {
+    each->view.size.w = round_up(each->view.size.w, kVectorBytes / size_of(each->view.dtype));
+    each->access = Access::kChunks;
+  }
 }
 
 template <class T, bool Strict, int Index = 0>
@@ -45,13 +47,12 @@ void launch_tiles(Params p, const Tiling& tiling, const Context& context) {
       return launch_tiles<T, Strict, Index + 1>(p, tiling, context);
   }
   using BlockShape = TileOf<T, Strict, kShape>;
-  const int ring = std::min(tiling.part_slices, kShape.stages) * BlockShape::kStageBytes;
-  const LaunchShape grid{p.jobs.count(), kThreads,
-                         std::max<int>(ring, sizeof(Results<BlockShape>))};
+  p.group_bytes = group_bytes(kShape, tiling);
+  p.group_slices = tiling.part_slices / tiling.groups;
+  const LaunchShape grid{p.jobs.count(), dim3(kThreads, tiling.groups),
+                         tiling.groups * p.group_bytes};
   if constexpr (kShape.ragged_blocks == 0) {
-    const Ready second = p.rows.access == Access::kChunks ? Ready::kAfterPrevious : Ready::kAlready;
-    copy_into_chunks(p.rows, Ready::kAfterPrevious, context);
-    copy_into_chunks(p.columns, second, context);
+    copy_into_chunks(p, context);
   } else if (p.rows.access != Access::kChunks || p.columns.access != Access::kChunks) {
     return launch<portable_tiles<BlockShape, false, kShape.ragged_blocks>>(context, grid, p);
   }
@@ -63,8 +64,9 @@ void launch_tiles(Params p, const Tiling& tiling, const Context& context) {
 void multiply_portable(const Product& product, const Tiling& tiling, bool allow_tf32,
                        const Context& context) {
   const View4 first = first_part(product.output, tiling.parts, context);
-  const Params p{describe(product.a), describe(transposed(product.b)), every_part(first, tiling),
-                 Jobs(tiling, first.size)};
+  Params p{describe(product.a), describe(transposed(product.b)), every_part(first, tiling),
+           Jobs(tiling, first.size)};
+  p.steps = ceil_div(product.depth() * size_of(product.a.dtype), kSliceBytes / kSlices);
   if (is_strict(product, allow_tf32)) {
     launch_tiles<float, true>(p, tiling, context);
   } else {

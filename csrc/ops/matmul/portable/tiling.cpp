@@ -16,71 +16,82 @@ class Estimate {
 
   // A multiprocessor is held up either by its blocks' instructions, or by each block's latency.
   double operator()(const Shape& shape, const Tiling& tiling) const {
-    constexpr double kLaunch = 1.6;
-    constexpr double kPerBlock = 0.078;
-    constexpr double kPerRaggedBlock = 0.11;
-    constexpr double kPerOutput = 4.1e-5;
-    constexpr double kPerRaggedOutput = 8.7e-5;
-    constexpr double kBlockLatency = 4.9e-3;
-    constexpr double kLoadLatency = 0.93;
-    constexpr double kHalvesLatency = 0.9;
-    constexpr double kWordsLatency = 2;
+    constexpr double kLaunch = 1.7;
+    constexpr double kPerBlock = 0.042;
+    constexpr double kPerRaggedBlock = 0.041;
+    constexpr double kPerOutput = 3.8e-5;
+    constexpr double kPerRaggedOutput = 5.8e-5;
+    constexpr double kBlockLatency = 4.5e-3;
+    constexpr double kLoadLatency = 0.9;
+    constexpr double kHalvesLatency = 0.94;
+    constexpr double kWordsLatency = 1.3;
     constexpr double kLoneBlockSlowdown = 1.5;
     const bool copies = shape.ragged_blocks == 0;
     const Access access = copies ? Access::kChunks : std::max(rows_.access, columns_.access);
     const int outputs =
         static_cast<int>(std::min<int64_t>(product_.rows(), shape.height)) * shape.width;
+    constexpr double kPerGroupOutput = 9.5e-5;
+    const int groups = tiling.groups;
     const double work =
-        (access == Access::kChunks ? kPerBlock : kPerRaggedBlock) +
-        tiling.part_slices * slice_time(shape) +
+        groups * (access == Access::kChunks ? kPerBlock : kPerRaggedBlock) +
+        tiling.part_slices * slice_time(shape) + (groups - 1) * outputs * kPerGroupOutput +
         outputs * (has_aligned_rows(product_.output) ? kPerOutput : kPerRaggedOutput);
     const double wait =
         access == Access::kHalves
             ? kHalvesLatency
             : (access == Access::kWords ? kWordsLatency : kLoadLatency) / (shape.stages - 1);
     const double latency =
-        kBlockLatency + overlapped(tiling.part_slices * wait, kLoneBlockSlowdown * work);
+        kBlockLatency + overlapped(tiling.part_slices * wait, kLoneBlockSlowdown * work) / groups;
 
-    const int ring_bytes =
-        std::min(tiling.part_slices, shape.stages) * (shape.height + shape.width) * kSliceBytes;
-    const int at_once = std::min(access == Access::kChunks ? shape.blocks : shape.ragged_blocks,
-                                 gpu_.shared_bytes_per_block / ring_bytes);
+    const int at_once = groups_at_once(shape, tiling) / groups;
+    if (at_once == 0) return Plan{}.time;
     const int64_t share = ceil_div(tiling.jobs, gpu_.multiprocessors);
     const double busy = overlapped(static_cast<double>(share) * work,
                                    static_cast<double>(ceil_div(share, at_once)) * latency);
     // DRAM is slower to give short or unaligned pieces, and blocks are slower to ask for them.
-    constexpr double kChunksMemory = 1.1;
-    constexpr double kRaggedMemory = 1.2;
-    constexpr double kPerLoneBlockMemory = 0.25;
+    constexpr double kChunksMemory = 1;
+    constexpr double kRaggedMemory = 1.3;
+    constexpr double kPerLoneBlockMemory = 0.13;
     const double memory = (access == Access::kChunks ? kChunksMemory : kRaggedMemory) +
                           kPerLoneBlockMemory / static_cast<double>(share);
-    return kLaunch + (copies ? copying_time(copied(rows_) + copied(columns_)) : 0) +
-           overlapped(busy, memory * memory_time(product_)) + summing_time(product_, tiling);
+    return kLaunch + (copies ? aligning_time(copied(rows_) + copied(columns_)) : 0) +
+           overlapped(busy,
+                      memory * memory_time(product_) + seams_time(product_, tiling.column_tiles)) +
+           summing_time(product_, tiling);
   }
 
  private:
+  // In one block or several.
+  int groups_at_once(const Shape& shape, const Tiling& tiling) const {
+    const bool is_ragged = std::max(rows_.access, columns_.access) != Access::kChunks;
+    return std::min(is_ragged && shape.ragged_blocks > 0 ? shape.ragged_blocks : shape.blocks,
+                    gpu_.shared_bytes_per_block / group_bytes(shape, tiling));
+  }
+
   static double copied(const Operand& operand) {
-    return operand.access == Access::kChunks ? 0 : 2 * padded_bytes_of(operand.view);
+    return operand.access == Access::kChunks ? 0 : padded_bytes_of(operand.view);
   }
 
   double slice_time(const Shape& shape) const {
-    constexpr double kPerHalfSum = 2.9e-5;
-    constexpr double kPerTf32Sum = 3.6e-5;
-    constexpr double kPerStrictSum = 9.5e-5;
+    constexpr double kPerHalfSum = 2.6e-5;
+    constexpr double kPerTf32Sum = 3.0e-5;
+    constexpr double kPerStrictSum = 9.9e-5;
     const double per_sum = strict_                               ? kPerStrictSum
                            : product_.a.dtype == DType::kFloat32 ? kPerTf32Sum
                                                                  : kPerHalfSum;
-    constexpr double kPerSlice = 0.17;
-    return kPerSlice + per_sum * shape.height * shape.width +
+    constexpr double kPerSlice = 0.11;
+    const double filled = std::min(
+        static_cast<double>(product_.depth()) * size_of(product_.a.dtype) / kSliceBytes + 0.1, 1.0);
+    return kPerSlice + filled * per_sum * shape.height * shape.width +
            shape.height * line_time(rows_, shape) + shape.width * line_time(columns_, shape);
   }
 
   double line_time(const Operand& operand, const Shape& shape) const {
-    constexpr double kInChunks = 7.6e-5;
-    constexpr double kInWords = 1.0e-3;
-    constexpr double kInHalves = 4.1e-3;
-    constexpr double kToSplit = 1.2e-3;
-    constexpr double kToTurn = 1.4e-4;
+    constexpr double kInChunks = 7.5e-4;
+    constexpr double kInWords = 2.0e-3;
+    constexpr double kInHalves = 4.7e-3;
+    constexpr double kToSplit = 9.7e-4;
+    constexpr double kToTurn = 4.3e-5;
     const bool turns_floats = operand.turned && operand.view.dtype == DType::kFloat32;
     const double handling = (strict_ ? kToSplit : 0) + (turns_floats ? kToTurn : 0);
     if (shape.ragged_blocks == 0 || operand.access == Access::kChunks) return handling + kInChunks;
@@ -101,7 +112,9 @@ Operand describe(const View4& lines_by_depth) {
   const auto moves_bytes = [&](int bytes) { return moves_by(view, bytes / size_of(view.dtype)); };
   Access access = moves_bytes(sizeof(uint32_t)) ? Access::kWords : Access::kHalves;
   if (moves_bytes(kVectorBytes)) access = Access::kChunks;
-  return {view, turned, access, lines_by_depth.size.h <= kNarrowLines};
+  constexpr int64_t kSmallBytes = 32 * 1024;
+  const bool is_small = view.size.h * view.size.w * size_of(view.dtype) <= kSmallBytes;
+  return {view, turned, access, is_small || lines_by_depth.size.h <= kNarrowLines};
 }
 
 Plan plan_product(const Product& product, bool strict, const GpuInfo& gpu) {
@@ -117,8 +130,16 @@ Plan plan_product(const Product& product, bool strict, const GpuInfo& gpu) {
       const int64_t parts =
           std::clamp<int64_t>(blocks * gpu.multiprocessors / tiles, 1, extent.slices);
       if (std::exchange(tried, parts) == parts) continue;
-      const Tiling tiling = cut(extent, shape.height, shape.width, ceil_div(extent.slices, parts));
-      best.consider({tiling, estimate(shape, tiling)});
+      // Groups make up for blocks that are too few to hide each other's latency.
+      const int64_t part_slices = ceil_div(extent.slices, parts);
+      const int64_t most_groups = takes_groups(shape.height, shape.width, strict)
+                                      ? kMostBlocks / ceil_div(tiles * parts, gpu.multiprocessors)
+                                      : 1;
+      for (int groups = 1; groups <= std::clamp<int64_t>(most_groups, 1, part_slices); ++groups) {
+        Tiling tiling = cut(extent, shape.height, shape.width, round_up(part_slices, groups));
+        tiling.groups = groups;
+        best.consider({tiling, estimate(shape, tiling)});
+      }
     }
   }
   return best;

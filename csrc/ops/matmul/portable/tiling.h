@@ -18,7 +18,7 @@ struct Operand {
   bool turned;
   Access access;
   // Then every block reads the same few lines. Without the L1 cache they would queue for them.
-  bool is_narrow;
+  bool is_reread;
 };
 
 Operand describe(const View4& lines_by_depth);
@@ -38,6 +38,21 @@ constexpr std::array<Shape, kShapes> shapes(bool strict) {
            {128, 32, 1, 3, strict ? 3 : 5, 3},
            {32, 128, 4, 3, strict ? 3 : 5, 3},
            {128, strict ? 64 : 128, 2, 3, 2, 0}}};
+}
+
+// Whether several groups of warps may share a block. In other tiles that would cost registers.
+TNO_HOST_DEVICE constexpr bool takes_groups(int height, int width, bool strict) {
+  return height == width && height <= (strict ? 32 : 64);
+}
+
+// A group's results take its ring's place once the sums are done. This gap after each of their rows
+// puts neighbouring rows in other banks.
+constexpr int kResultsGap = 8;
+
+inline int group_bytes(const Shape& shape, const Tiling& tiling) {
+  const int stages = std::min(tiling.part_slices / tiling.groups, shape.stages);
+  return std::max(stages * (shape.height + shape.width) * kSliceBytes,
+                  shape.height * (shape.width + kResultsGap) * int{sizeof(float)});
 }
 
 Plan plan_product(const Product& product, bool strict, const GpuInfo& gpu);

@@ -7,6 +7,7 @@
 #include "mma/split.cuh"
 #include "ops/matmul/tiles/epilogue.cuh"
 #include "ops/matmul/tiles/faint.cuh"
+#include "ops/matmul/tiles/pipeline.cuh"
 
 namespace tno::matmul::tiles {
 namespace {
@@ -58,13 +59,18 @@ __device__ __forceinline__ void take_turn(int group, const Issue& issue) {
   pass_turn(group);
 }
 
-// The copy engine has rounded the values already.
+// What the copy engine brought, it has rounded already.
 template <int Width>
 __device__ __forceinline__ void add_tf32(float (&sums)[Width / 2], const float (&values)[kValues],
-                                         const unsigned char* columns, int group) {
+                                         const unsigned char* columns, bool is_rounded, int group) {
   uint32_t words[kValues];
 #pragma unroll
   for (int i = 0; i < kValues; ++i) words[i] = __float_as_uint(values[i]);
+  if (!is_rounded) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) words[i] = round_to_tf32(values[i]);
+  }
+  pin_registers(words);
   take_turn(group, [&] { multiply_slice<Width>(sums, words, columns, true); });
   wgmma_wait<0>();
   pin_registers(sums);
@@ -110,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, 1) float_tiles(const __grid_constant
   run_block<M, Width>(p, [&](const Stages& stages, int warp) {
     const int group = warp / kWarpsPerGroup;
     RingCursor at{p.stages};
-    Outbox outbox(p, warp);
+    Outbox<Width> outbox(p, warp);
     [[maybe_unused]] float partial[Width / 2] = {};
     uint32_t offsets[kValues];
     locate_values(offsets, p.rows, warp);
@@ -130,13 +136,13 @@ __global__ void __launch_bounds__(kThreads, 1) float_tiles(const __grid_constant
         if constexpr (is_split(M)) {
           add_split<M, Width>(sums, partial, values, {p, tile, stage, warp}, group);
         } else {
-          add_tf32<Width>(sums, values, stage + kRowOperandBytes, group);
+          add_tf32<Width>(sums, values, stage + kRowOperandBytes, !p.rows.in_words, group);
         }
         stages.release(at.slot);
         at.advance();
       } while (--slices > 0);
-      if (p.output.stride.w != 1) return outbox.store_transposed<Width>(sums, tile);
-      outbox.store<float, Width>(sums, tile);
+      if (p.output.stride.w != 1) return outbox.store_transposed(sums, tile);
+      outbox.template store<float>(sums, tile);
     });
     outbox.drain();
     if (group == 0) await_turn(group);

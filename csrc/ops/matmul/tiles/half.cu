@@ -4,6 +4,7 @@
 // operands from shared memory in either order, so no layout needs a transpose, and the copy engine
 // takes a tile's results away while the next tile is multiplied.
 #include "ops/matmul/tiles/epilogue.cuh"
+#include "ops/matmul/tiles/pipeline.cuh"
 
 namespace tno::matmul::tiles {
 namespace {
@@ -25,6 +26,7 @@ __device__ __forceinline__ void multiply(float (&sums)[Width / 2], const Stages&
   do {
     const unsigned char* const stage = stages.first + at.slot * kStageBytes<Mode::kHalf, Width>;
     stages.ring.await_filled(at);
+    if (stages.has_words) fence_async_proxy();
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
@@ -49,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 1) half_tiles(const __grid_constant_
   run_block<Mode::kHalf, Width>(p, [&](const Stages& stages, int warp) {
     const int group = warp / kWarpsPerGroup;
     RingCursor at{p.stages};
-    Outbox outbox(p, warp);
+    Outbox<Width> outbox(p, warp);
     float sums[Width / 2] = {};
     for_each_tile(p, [&](const Tile& tile) {
       if (p.rows.depth_is_contiguous && p.columns.depth_is_contiguous) {
@@ -61,8 +63,8 @@ __global__ void __launch_bounds__(kThreads, 1) half_tiles(const __grid_constant_
       } else {
         multiply<T, Width, Major::kMN, Major::kMN>(sums, stages, at, group, tile.slices);
       }
-      if (p.jobs.parts() > 1) return outbox.store<float, Width>(sums, tile);
-      outbox.store<T, Width>(sums, tile);
+      if (p.jobs.parts() > 1) return outbox.template store<float>(sums, tile);
+      outbox.template store<T>(sums, tile);
     });
     outbox.drain();
   });

@@ -3,29 +3,20 @@
 #include "ops/matmul/tiles/kernels.h"
 
 namespace tno::matmul {
-namespace {
-
-using namespace tiles;
-
-View4 repacked_in_its_order(const View4& view, Ready ready, const Context& context) {
-  if (runs_along_rows(view)) return repacked(view, ready, context);
-  return transposed(repacked(transposed(view), ready, context));
-}
-
-}  // namespace
 
 void multiply_tiles(const Product& product, const Tiling& tiling, bool allow_tf32,
                     const Context& context) {
-  const auto [mode, rows, columns, swapped, copies_rows, copies_columns] =
-      assign_roles(product, allow_tf32);
+  using namespace tiles;
+  const auto [mode, rows, columns, of_rows, of_columns] =
+      assign_roles(product, allow_tf32, tiling.casting);
   const View4 first = first_part(product.output, tiling.parts, context);
-  Job job{mode, tiling, rows, columns, swapped ? transposed(first) : first};
-  if (copies_rows) job.rows = repacked_in_its_order(rows, Ready::kAfterPrevious, context);
-  const Ready ready = copies_rows ? Ready::kAlready : Ready::kAfterPrevious;
-  if (is_split(mode)) {
-    job.columns = split_copy(columns, corrections_of(mode), ready, context);
-  } else if (copies_columns) {
-    job.columns = (mode == Mode::kHalf ? repacked_in_its_order : repacked)(columns, ready, context);
+  Job job{mode, tiling, rows, columns, tiling.casting.swapped ? transposed(first) : first};
+  align_operands(of_rows == Route::kAligned ? &job.rows : nullptr,
+                 of_columns == Route::kAligned ? &job.columns : nullptr, context);
+  if (of_columns == Route::kRepacked) {
+    const Ready ready = of_rows == Route::kAligned ? Ready::kAlready : Ready::kAfterPrevious;
+    job.columns = is_split(mode) ? split_copy(columns, corrections_of(mode), ready, context)
+                                 : repacked(columns, ready, context);
   }
   mode == Mode::kHalf ? multiply_half(job, context) : multiply_float(job, context);
   sum_parts(first, tiling.parts, product.output, context);

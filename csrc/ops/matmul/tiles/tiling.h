@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "core/context.h"
 #include "core/portable.h"
@@ -22,9 +23,11 @@ TNO_HOST_DEVICE constexpr Corrections corrections_of(Mode mode) {
 }
 
 // Of one block. A tiling twice as high is for pairs of blocks, which share their loads of columns.
+// One half as high spreads a small 16-bit product over more multiprocessors.
 constexpr int kTileRows = 128;
 
-inline int blocks_per_tile(const Tiling& tiling) { return tiling.height / kTileRows; }
+inline int blocks_per_tile(const Tiling& tiling) { return ceil_div(tiling.height, kTileRows); }
+inline int rows_per_block(const Tiling& tiling) { return std::min(tiling.height, kTileRows); }
 
 // One wgmma takes a step of a slice.
 constexpr int kStepBytes = 32;
@@ -39,20 +42,35 @@ TNO_HOST_DEVICE constexpr int slice_depth(Mode mode) {
 TNO_HOST_DEVICE constexpr int max_width(Mode mode) { return is_split(mode) ? 128 : 256; }
 constexpr int kWidthStep = 64;
 
+// Results whose rows are not aligned leave a tile in runs of so many columns.
+TNO_HOST_DEVICE constexpr int longest_run(int width, int element_bytes) {
+  return width * element_bytes <= 512 ? width : 96;
+}
+
 // Whether the copy engine can take a view row by row.
 inline bool is_loadable(const View4& view) {
   return has_aligned_rows(view) && (view.size.h == 1 || view.stride.h != 0);
 }
 
-// The operands as lines by depth, in the roles that need the least copying.
+// How an operand gets to shared memory.
+enum class Route : uint8_t {
+  kDirect,    // By the copy engine, from where it lies.
+  kInWords,   // By threads, from where it lies.
+  kAligned,   // By the copy engine, from a copy in the same order.
+  kRepacked,  // Likewise, from a copy that is transposed or split.
+};
+
+// The operands as lines by depth.
 struct Roles {
   Mode mode;
   View4 rows, columns;
-  bool swapped;  // The rows are b's, so the output is transposed.
-  bool copies_rows, copies_columns;
+  Route of_rows, of_columns;
 };
 
-Roles assign_roles(const Product& product, bool allow_tf32);
+Roles assign_roles(const Product& product, bool allow_tf32, const Casting& casting);
+
+// Those that are possible, and worth weighing.
+std::vector<Casting> castings_of(const Product& product, bool allow_tf32);
 
 // The cut that should finish soonest.
 Plan plan_product(const Product& product, bool allow_tf32, const GpuInfo& gpu);

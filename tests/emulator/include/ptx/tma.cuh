@@ -22,6 +22,7 @@ class Barrier {
   uint64_t state_;
 };
 
+using emulator::bulk_store;
 using emulator::commit_stores;
 using emulator::fence_async_proxy;
 
