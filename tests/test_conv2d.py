@@ -100,6 +100,13 @@ def test_operands_may_start_anywhere_and_have_any_strides(device, channels):
         assert_exact(ours, torchs, [change(t) for t in tensors])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_the_input_may_be_some_channels_of_a_wider_image(device, dtype):
+    input, *parameters = place(layer(2, 32, 32, 4, 6), device, dtype, "nhwc")
+    part = torch.cat([input + 1, input], dim=1)[:, 32:]
+    assert_exact(ours, torchs, [part, *parameters])
+
+
 @each_family
 @pytest.mark.parametrize(
     "consume",

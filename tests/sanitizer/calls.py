@@ -25,6 +25,8 @@ class Style:
     name: str
     offset: int = 0
     spacing: int = 1
+    padding: int = 0
+    """The unused elements after each innermost run, as in one part of a `cat`."""
     transposed: tuple[int, ...] = ()
     """The positions of the arguments whose last two dimensions swap places in memory."""
     reformatted: bool = False
@@ -81,6 +83,7 @@ DENSE = Style("dense")
 STYLES = [
     *(Style(f"offset by {elements}", offset=elements) for elements in (1, 2, 4)),
     Style("with gaps", spacing=2),
+    Style("with padded rows", padding=8, always_for=("conv2d",)),
     Style("first transposed", transposed=(0,)),
     Style("second transposed", transposed=(1,)),
     Style("gradient of a sum", summed=True),
@@ -118,7 +121,7 @@ def laid_out(make, shape, dtype, channels_last, style, transposed=False):
     strides, extent = [0] * len(shape), style.spacing
     for dim in order:
         strides[dim] = extent
-        extent *= shape[dim]
+        extent *= shape[dim] + (style.padding if dim == order[0] else 0)
     return make(style.offset + extent, dtype).as_strided(shape, strides, style.offset)
 
 
