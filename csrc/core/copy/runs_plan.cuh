@@ -73,8 +73,9 @@ bool choose_tile(Runs& job, int elements) {
                                            (aligned ? 1 : 2) * elements;
   if (job.one_target_run) {
     job.tile_rows = job.rows;
+    // Half a cache line of each row is better than a tile so large that few fit.
     job.tile_columns =
-        even_piece(job.columns, std::max(elements / job.rows, kShortestRun), 2 * kFromLanes);
+        even_piece(job.columns, std::max(elements / job.rows, kShortestRun / 2), 2 * kFromLanes);
   } else {
     job.halo = aligned ? 0 : sector - 1;
     const int usual_rows = job.rows + job.halo <= 2 * kUsualRows ? job.rows + job.halo : kUsualRows;
