@@ -86,7 +86,7 @@ def test_drawn_products_equal_the_reference_on_any_gpu(matmul_cases, tmp_path):
         ("conv", "depthwise", "narrow portable thin_input thin_output", "wide"),
         ("matmul", "outer small vector", "portable", "tiles"),
         ("softmax", "tuned", "", ""),
-        ("heat", "tuned", "", ""),
+        ("heat", "resident tuned", "", ""),
     ],
 )
 def test_launches_fit_the_limits_of_each_gpu(op, everywhere, from_ampere, on_hopper):

@@ -154,12 +154,15 @@ def test_backward_runs_the_forwards_backend(cuda, backend):
         (1024, 1024),
         (70000, 4, 5),
         (1_100_000, 4),
+        (1501, 1499),
         (2, 1500, 2052),
         (3001, 2999),
         (9, 301, 301),
         (9, 301, 302),
         (500, 500),
         (300, 90, 100),
+        (100, 45, 200),
+        (7, 150, 333),
         (20_000, 50),
         (60000, 100),
         (40, 150_000),
@@ -170,9 +173,41 @@ def test_backends_agree_across_tiles_strips_and_passes(cuda, dtype, shape):
     grid = torch.randn(shape, device=cuda, dtype=dtype)
     for steps in (1, 2, 13, 41):
         assert_backends_agree(grid, steps)
-    for steps in (1, 5):
+    for steps in (1, 5, 41):
         assert_backends_agree(shifted(grid, 1), steps)
     assert_backends_agree(grid * torch.finfo(dtype).tiny, 5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_no_value_is_taken_for_a_halo_that_has_yet_to_come(cuda, dtype):
+    grid = torch.randn(600, 600, device=cuda, dtype=dtype)
+    words = grid.view(torch.int32)
+    words[0] = words[:, -2:] = -1  # The NaN that marks an empty mailbox.
+    assert_backends_agree(grid, 50)
+
+
+def test_tiles_that_wait_for_one_another_share_the_gpu_and_replay(cuda):
+    grids = torch.randn(2, 1000, 1000, device=cuda)
+    graphs, results = [torch.cuda.CUDAGraph() for _ in grids], []
+    for graph, grid in zip(graphs, grids, strict=True):
+        with torch.cuda.graph(graph):
+            results.append(tno.heat_steps(grid, 200))
+    grids.normal_()
+    torch.cuda.synchronize()
+    streams = [torch.cuda.Stream() for _ in graphs]
+    for _ in range(10):
+        for graph, stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+    torch.cuda.synchronize()
+    assert_same(torch.stack(results), tno.heat_steps(grids, 200, backend="naive"))
+
+
+def test_more_steps_than_one_launch_takes(cuda):
+    grid = torch.randn(600, 600, device=cuda, dtype=torch.float16)
+    halves = tno.heat_steps(tno.heat_steps(grid.float(), 2**16), 2**16)
+    expected = tno.heat_steps(halves, 3, backend="naive").half()
+    assert_same(tno.heat_steps(grid, 2**17 + 3), expected)
 
 
 def test_memory_does_not_grow_with_the_steps(cuda):

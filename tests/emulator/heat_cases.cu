@@ -42,6 +42,9 @@ constexpr Case kCases[] = {
     {kFloat, 1, 130, 132, 7, 4}, {kFloat, 1, 290, 128, 3, 1}, {kFloat, 2, 200, 500, 20, 1},
     {kFloat, 1, 400, 252, 9, 1}, {kFloat, 1, 300, 701, 6, 1}, {kDouble, 3, 70, 230, 11, 1},
     {kDouble, 1, 90, 131, 4, 3}, {kHalf, 1, 100, 300, 2, 1}, {kBFloat, 2, 70, 133, 3, 2},
+    // One resident tile of each size.
+    {kFloat, 1, 56, 128, 45, 1}, {kHalf, 3, 29, 101, 42, 1}, {kFloat, 1, 204, 126, 41, 1},
+    {kDouble, 1, 88, 100, 41, 1},
 };
 // clang-format on
 
@@ -67,8 +70,9 @@ int failures(const Case& test, Direction direction) {
     for (int64_t cell = 0; cell < grids.cells(); ++cell) formula(cell);
   }
 
+  testing::GuardedWorkspace workspace;
   const Context context{
-      nullptr, {0, 90, test.multiprocessors, emulator::kMostSharedBytes}, nullptr};
+      nullptr, {0, 90, test.multiprocessors, emulator::kMostSharedBytes}, &workspace};
   const auto fails = [&](const char* kernel, size_t shift, const auto& run) {
     Bytes shifted(shift, testing::kUnwritten);
     shifted.insert(shifted.end(), input.begin(), input.end());
@@ -81,7 +85,7 @@ int failures(const Case& test, Direction direction) {
     return 1;
   };
   const auto tuned = [&](const Pass& pass, const Context& on) {
-    tuned_steps(pass, test.steps, on);
+    if (!try_tuned_at_once(pass, test.steps, on)) tuned_steps(pass, test.steps, on);
   };
   int count = fails("tuned", 0, tuned);
   if (test.steps <= 3) count += fails("misaligned tuned", sizeof(T), tuned);

@@ -67,6 +67,7 @@ FURTHER_SAMPLES = {
         _TWELVE_CHANNELS,
         one_input(2, 64, 6, 6, scale_factor=3).but(channels_last=True),
     ],
+    "heat_steps": [one_input(rows, 130, steps=41).but(gpu_only=True) for rows in (80, 180)],
     "adam": [Sample({f"tensor{i}": (5,) for i in range(2 * count)}) for count in (40, 200)],
     "softmax": [
         one_input(1, 600_001, dim=1).but(gpu_only=True),

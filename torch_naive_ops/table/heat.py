@@ -57,6 +57,7 @@ HEAT_STEPS = Op(
         one_input(2, 45, 37, steps=8),
         one_input(150, 300, steps=45).but(gpu_only=True),
         *(one_input(2, 600, 1031, steps=steps).but(gpu_only=True) for steps in (1, 7)),
+        one_input(500, 601, steps=41).but(gpu_only=True),
         one_input(1100, 1032, steps=1).but(gpu_only=True),
         one_input(3000, 17, 19, steps=3).but(gpu_only=True),
         one_input(70_000, 10, steps=3).but(gpu_only=True),

@@ -63,13 +63,18 @@ struct Neighbours {
   F up, down, left, right;
 };
 
-// The next value of a cell, from its own and what its neighbours hand on.
+// The next value of a cell, from its own and the sum of what its neighbours hand on.
 template <class F, class Inner>
-TNO_HOST_DEVICE F next_from(Direction direction, const Neighbours<F>& handed, F own, Inner inner) {
-  const F sum = ((handed.up + handed.down) + handed.left) + handed.right;
+TNO_HOST_DEVICE F next_from_sum(Direction direction, F sum, F own, Inner inner) {
   if (direction == Direction::kForward) return pick(inner, quarter_of(sum), own);
   // Adding -0 changes nothing, not even a zero's sign, so one instruction serves all cells.
   return std::fma(sum, F{0.25}, pick(inner, -F{0}, own));
+}
+
+template <class F, class Inner>
+TNO_HOST_DEVICE F next_from(Direction direction, const Neighbours<F>& handed, F own, Inner inner) {
+  const F sum = ((handed.up + handed.down) + handed.left) + handed.right;
+  return next_from_sum(direction, sum, own, inner);
 }
 
 // value_at(down, right) and inner_at(down, right) describe the cell that far from this one. Cells
@@ -122,7 +127,9 @@ void naive_step(const Pass& pass, const Context& context);
 void halo_step(const Pass& pass, const Context& context);
 void tile_step(const Pass& pass, const Context& context);
 
-// How many steps tuned_steps should take in each pass, when there are `steps` to take.
+// Takes all the steps, if they are many and the grids fit in the GPU's registers.
+bool try_tuned_at_once(const Pass& pass, int64_t steps, const Context& context);
+// Otherwise, how many steps tuned_steps should take in each pass, with `steps` to take.
 int tuned_depth(const Grids& grids, int64_t steps, const GpuInfo& gpu);
 // At most that many steps.
 void tuned_steps(const Pass& pass, int steps, const Context& context);

@@ -61,7 +61,9 @@ class Sweep {
 
   void run_tuned(const Context& context) const {
     if (copies()) return;
-    run(dense(grid_.scalar_type()), output_, tuned_depth(grids(), steps_, context.gpu),
+    const Tensor first = dense(grid_.scalar_type());
+    if (try_tuned_at_once(pass_between(first, output_), steps_, context)) return;
+    run(first, output_, tuned_depth(grids(), steps_, context.gpu),
         [&](const Pass& pass, int steps) { tuned_steps(pass, steps, context); });
   }
 
@@ -91,6 +93,15 @@ class Sweep {
     return grid_.scalar_type() == type && grid_.is_contiguous() ? grid_ : buffer(type).copy_(grid_);
   }
 
+  Pass pass_between(const Tensor& from, const Tensor& to) const {
+    return {grids(),
+            direction_,
+            from.const_data_ptr(),
+            to.mutable_data_ptr(),
+            dtype_of(from.scalar_type()),
+            dtype_of(to.scalar_type())};
+  }
+
   // Calls take(pass, steps) with at most `depth` steps each time.
   void run(const Tensor& first, const Tensor& last, int depth,
            c10::function_ref<void(const Pass&, int)> take) const {
@@ -101,8 +112,7 @@ class Sweep {
     const Tensor* from = &first;
     for (int64_t to_go = passes; to_go > 0; --to_go) {
       const Tensor& to = to_go == 1 ? last : between[to_go % 2];
-      take({grids(), direction_, from->const_data_ptr(), to.mutable_data_ptr(),
-            dtype_of(from->scalar_type()), dtype_of(to.scalar_type())},
+      take(pass_between(*from, to),
            static_cast<int>(steps_ / passes + (to_go <= steps_ % passes ? 1 : 0)));
       from = &to;
     }

@@ -163,6 +163,7 @@ const char* plan_heat(std::mt19937& random, const GpuInfo& gpu, std::ostream& de
   const Context context{nullptr, gpu, &workspace};
   heat::halo_step(pass, context);
   heat::tile_step(pass, context);
+  if (heat::try_tuned_at_once(pass, steps, context)) return "resident";
   heat::tuned_steps(pass, heat::tuned_depth(grids, steps, gpu), context);
   return "tuned";
 }

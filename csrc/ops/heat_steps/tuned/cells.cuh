@@ -56,7 +56,31 @@ __device__ __forceinline__ void with_stored_type(DType dtype, const Body& body) 
   }
 }
 
-// `to` is aligned for all of them together, or for a vector if that is less.
+// In these three, memory is aligned for all the cells together, or for a vector if that is less.
+template <int kCount, class F>
+__device__ __forceinline__ void read_cells(const F* memory, F* values) {
+  constexpr int kAccess = kCount < Vector<F>::kSize ? kCount : Vector<F>::kSize;
+#pragma unroll
+  for (int first = 0; first < kCount; first += kAccess) {
+    Pack<F, kAccess> pack;
+    pack.load(memory + first);
+#pragma unroll
+    for (int i = 0; i < kAccess; ++i) values[first + i] = pack[i];
+  }
+}
+
+template <int kCount, class F>
+__device__ __forceinline__ void write_cells(const F* values, F* memory) {
+  constexpr int kAccess = kCount < Vector<F>::kSize ? kCount : Vector<F>::kSize;
+#pragma unroll
+  for (int first = 0; first < kCount; first += kAccess) {
+    Pack<F, kAccess> pack;
+    pack.fill([&](int i) { return values[first + i]; });
+    pack.store(memory + first);
+  }
+}
+
+// To global memory.
 template <int kCount, class F, class T>
 __device__ __forceinline__ void store_cells(const F* values, T* to) {
   constexpr int kAccess = kCount < Vector<T>::kSize ? kCount : Vector<T>::kSize;

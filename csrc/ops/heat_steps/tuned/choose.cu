@@ -4,12 +4,13 @@
 #include <optional>
 
 #include "ops/heat_steps/tuned/kernels.h"
+#include "ops/heat_steps/tuned/plan.h"
 
 namespace tno::heat {
 namespace {
 
-// The steps in one launch of blocks that hold whole grids: few enough for a display's watchdog.
-constexpr int kStepsOfWholeGrids = 1 << 16;
+// The most steps in a pass of small tiles that are cut from larger grids.
+constexpr int kDeepSmallTiles = 16;
 
 // Tiles that store this much each, or nothing if a block cannot hold one.
 std::optional<SmallTiles> tiles_storing(const Grids& grids, int steps, int64_t rows,
@@ -32,14 +33,17 @@ std::optional<SmallTiles> tiles_storing(const Grids& grids, int steps, int64_t r
 // For so few cells that each multiprocessor gets at most one tile, where the time of a step counts.
 std::optional<SmallTiles> for_few_cells(const Grids& grids, int steps, const GpuInfo& gpu) {
   const int64_t rows = ceil_div(grids.count, gpu.multiprocessors) * grids.height;
-  if (auto whole = tiles_storing(grids, steps, rows, grids.width, kShortPiece, gpu)) return whole;
+  const auto whole = tiles_storing(grids, steps, rows, grids.width, kShortPiece, gpu);
+  // For few steps the margins are thin, and worth putting idle multiprocessors to use.
+  if (whole && (steps > kFewSteps || 2 * grids.count > gpu.multiprocessors)) return whole;
 
   const double side = std::sqrt(static_cast<double>(grids.cells()) / gpu.multiprocessors);
   const int64_t strips = std::clamp<int64_t>(std::llround(static_cast<double>(grids.width) / side),
                                              1, gpu.multiprocessors);
   const int64_t bands = gpu.multiprocessors / strips;
-  return tiles_storing(grids, steps, ceil_div(grids.rows(), bands), ceil_div(grids.width, strips),
-                       kShortPiece, gpu);
+  const auto cut = tiles_storing(grids, steps, ceil_div(grids.rows(), bands),
+                                 ceil_div(grids.width, strips), kShortPiece, gpu);
+  return cut ? cut : whole;
 }
 
 // For many grids, or tall ones, that would fill less than half of the walk's narrower tile.
@@ -59,9 +63,19 @@ std::optional<SmallTiles> for_narrow_grids(const Grids& grids, int steps, const 
 
 }  // namespace
 
+bool try_tuned_at_once(const Pass& pass, int64_t steps, const Context& context) {
+  if (steps <= kFewSteps) return false;
+  // Small tiles are faster where few cells make the time of a step count, or lanes would be idle.
+  constexpr int kNarrowest = 48;
+  if (pass.width < kNarrowest || for_few_cells(pass, kDeepSmallTiles, context.gpu)) return false;
+  // A cooperative launch cannot overlap the kernel before it, so it has to replace a few others.
+  const int depth = tuned_depth(pass, steps, context.gpu);
+  return steps > 2 * std::min(depth, kMostSteps) && try_resident_steps(pass, steps, context);
+}
+
 int tuned_depth(const Grids& grids, int64_t steps, const GpuInfo& gpu) {
   for (const auto tiles_for : {for_few_cells, for_narrow_grids}) {
-    for (const int most : {kStepsOfWholeGrids, 16, 12, 8, 4}) {
+    for (const int most : {kLongestLaunch, kDeepSmallTiles, 12, 8, 4}) {
       const auto depth = static_cast<int>(std::min<int64_t>(most, steps));
       if (tiles_for(grids, depth, gpu)) return depth;
     }

@@ -7,6 +7,9 @@
 
 namespace tno::heat {
 
+// The most steps in one launch: few enough for a display's watchdog.
+constexpr int kLongestLaunch = 1 << 16;
+
 // One step, from and to the same type. The first needs rows of whole, aligned vectors.
 void aligned_step(const Pass& pass, const Context& context);
 bool fits_skewed_step(const Grids& grids);
@@ -15,6 +18,9 @@ void skewed_step(const Pass& pass, const Context& context);
 // Any grids.
 int walk_depth(const Grids& grids, int64_t steps, const GpuInfo& gpu);
 void walk_steps(const Pass& pass, int steps, const Context& context);
+
+// False if the grids do not fit in the GPU's registers.
+bool try_resident_steps(const Pass& pass, int64_t steps, const Context& context);
 
 // The rows of a thread in a small tile. Being odd, they put its neighbours in other banks.
 constexpr int kShortPiece = 3, kLongPiece = 15;

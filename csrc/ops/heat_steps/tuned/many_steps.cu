@@ -29,6 +29,15 @@ void with_best_tile(const Grids& grids, int steps, const GpuInfo& gpu, const Bod
   wide.cost < square.cost ? body(WideTile{}, wide) : body(SquareTile{}, square);
 }
 
+// Whether wide tiles have so little to do for each byte, idle lanes included, that their overlap is
+// free, and are enough to load while others compute.
+bool waits_for_memory(const Pass& pass, const Plan& plan, const GpuInfo& gpu) {
+  constexpr double kUpdatesPerByte = 2.25;
+  const auto updates = static_cast<double>(plan.steps * plan.strips * WideTile::kWidth);
+  const auto bytes = static_cast<double>(pass.width * size_of(pass.from_type));
+  return updates <= kUpdatesPerByte * bytes && 2 * plan.blocks() > plan.steps * gpu.multiprocessors;
+}
+
 template <class Tile, Direction kDirection, bool kAligned>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kResident)
     many_steps_kernel(const __grid_constant__ Pass pass, const __grid_constant__ Plan plan) {
@@ -69,10 +78,18 @@ int walk_depth(const Grids& grids, int64_t steps, const GpuInfo& gpu) {
 }
 
 void walk_steps(const Pass& pass, int steps, const Context& context) {
-  with_best_tile(pass, steps, context.gpu, [&]<class Tile>(Tile, const Plan& plan) {
+  const auto run = [&]<class Tile>(Tile, const Plan& plan) {
     with_direction(pass.direction,
                    [&](auto direction) { launch_tiles<Tile, direction()>(pass, plan, context); });
-  });
+  };
+  if (steps <= kFewSteps && pass.dtype == DType::kFloat64) {
+    return run(DoubleTile{}, banded_plan<DoubleTile>(pass, steps, context.gpu));
+  }
+  if (steps <= kFewSteps && pass.width > SquareTile::kWidth) {
+    const Plan banded = banded_plan<WideTile>(pass, steps, context.gpu);
+    if (waits_for_memory(pass, banded, context.gpu)) return run(WideTile{}, banded);
+  }
+  with_best_tile(pass, steps, context.gpu, run);
 }
 
 }  // namespace tno::heat

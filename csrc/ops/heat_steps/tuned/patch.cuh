@@ -14,6 +14,37 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 __device__ __forceinline__ int lane() { return threadIdx.x % kLanes; }
 
+// Bit i tells whether row `first + i` lies in [begin, end).
+__device__ __forceinline__ uint32_t rows_between(int64_t first, int64_t begin, int64_t end) {
+  return __ballot_sync(kAllLanes, first + lane() >= begin && first + lane() < end);
+}
+
+// Bit i tells whether row `first + i` of the tall grid is an inner one.
+__device__ __forceinline__ uint32_t inner_rows(int64_t first, int64_t height) {
+  int64_t row = first + lane();
+  if (row < 0) row = -1 - row;  // Above the first grid, any rows will do that end in a ring.
+  if (row >= height) row -= height;
+  if (row >= height) row %= height;  // Slow, and only for batches.
+  return __ballot_sync(kAllLanes, is_inner(row, height));
+}
+
+// A row of shared memory in which the lanes take turns, kAccess cells at a time.
+template <int kAccess, class F, int kColumns>
+__device__ __forceinline__ void read_interleaved(const F* row, F (&values)[kColumns]) {
+#pragma unroll
+  for (int c = 0; c < kColumns; c += kAccess) {
+    read_cells<kAccess>(row + c * kLanes + lane() * kAccess, values + c);
+  }
+}
+
+template <int kAccess, class F, int kColumns>
+__device__ __forceinline__ void write_interleaved(const F (&values)[kColumns], F* row) {
+#pragma unroll
+  for (int c = 0; c < kColumns; c += kAccess) {
+    write_cells<kAccess>(values + c, row + c * kLanes + lane() * kAccess);
+  }
+}
+
 // The cells of a patch that a load or store touches: a bit for each row, and a range of columns.
 struct Extent {
   uint32_t rows;
@@ -76,7 +107,7 @@ class Patch {
       for (int c = 0; c < kColumns; c += kAccess) {
         const bool exists = extent.holds(r, lane() * kColumns + c);
         if constexpr (std::is_same_v<T, F>) {
-          if (exists) read<kAccess>(from + c, &cells_[r][c]);
+          if (exists) read_cells<kAccess>(from + c, &cells_[r][c]);
         } else {
           // Widened outside the condition, or each load would wait for the one before.
           Pack<T, kAccess> pack{};
@@ -106,7 +137,7 @@ class Patch {
 #pragma unroll
     for (int r = 0; r < kRows; ++r, to += pitch) {
       if constexpr (kAccess < kColumns) {
-        write<kColumns>(cells_[r], scratch + lane() * kColumns);
+        write_cells<kColumns>(cells_[r], scratch + lane() * kColumns);
         __syncwarp();
         read_interleaved<kAccess>(scratch, cells_[r]);
         __syncwarp();
@@ -169,46 +200,6 @@ class Patch {
 
  private:
   static_assert(kRows >= 4 && kColumns % kVector == 0);
-
-  template <int kCount>
-  __device__ __forceinline__ static void read(const F* memory, F* values) {
-    constexpr int kAccess = kCount < kVector ? kCount : kVector;
-#pragma unroll
-    for (int first = 0; first < kCount; first += kAccess) {
-      Pack<F, kAccess> pack;
-      pack.load(memory + first);
-#pragma unroll
-      for (int i = 0; i < kAccess; ++i) values[first + i] = pack[i];
-    }
-  }
-
-  template <int kCount>
-  __device__ __forceinline__ static void write(const F* values, F* memory) {
-    constexpr int kAccess = kCount < kVector ? kCount : kVector;
-#pragma unroll
-    for (int first = 0; first < kCount; first += kAccess) {
-      Pack<F, kAccess> pack;
-      pack.fill([&](int i) { return values[first + i]; });
-      pack.store(memory + first);
-    }
-  }
-
-  // A row of shared memory in which the lanes take turns, kAccess cells at a time.
-  template <int kAccess>
-  __device__ __forceinline__ static void read_interleaved(const F* row, F* values) {
-#pragma unroll
-    for (int c = 0; c < kColumns; c += kAccess) {
-      read<kAccess>(row + c * kLanes + lane() * kAccess, values + c);
-    }
-  }
-
-  template <int kAccess>
-  __device__ __forceinline__ static void write_interleaved(const F* values, F* row) {
-#pragma unroll
-    for (int c = 0; c < kColumns; c += kAccess) {
-      write<kAccess>(values + c, row + c * kLanes + lane() * kAccess);
-    }
-  }
 
   F cells_[kRows][kColumns] = {};
 };

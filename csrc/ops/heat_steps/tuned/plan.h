@@ -15,6 +15,8 @@ namespace tno::heat {
 constexpr int kLanes = 32;
 // Beyond this, the margins cost more than the trips through memory that they save.
 constexpr int kMostSteps = 20;
+// Up to this, a pass takes less time for its steps than to start, load and store.
+constexpr int kFewSteps = 8;
 
 // What a block holds at a time: a patch for each warp, one above the other.
 template <class F, int Rows, int Columns, int Warps, int Resident>
@@ -57,6 +59,18 @@ Plan make_plan(const Grids& grids, int steps, const GpuInfo& gpu, int waves) {
   const int64_t turns = ceil_div(plan.blocks(), wave) * Tile::kResident;
   plan.cost =
       static_cast<double>(turns * rows_walked * Tile::kWidth) * (steps + kStepsToLoadAndStore);
+  return plan;
+}
+
+// Memory is fastest when the running blocks all work on one band of the grid. For few steps that is
+// worth the overlap of short segments, though less so where 16-bit cells leave half the time.
+template <class Tile>
+Plan banded_plan(const Pass& pass, int steps, const GpuInfo& gpu) {
+  const int rows_per_step = size_of(pass.from_type) == 2 ? 24 : 8;
+  Plan plan = make_plan<Tile>(pass, steps, gpu, 1);
+  const int rows_walked = round_up(rows_per_step * steps, Tile::kHeight);
+  plan.segment_rows = std::min<int64_t>(plan.segment_rows, rows_walked - 2 * steps);
+  plan.segments = ceil_div(pass.rows(), plan.segment_rows);
   return plan;
 }
 

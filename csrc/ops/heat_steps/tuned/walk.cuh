@@ -16,20 +16,6 @@ struct QueueEnd {
   __device__ __forceinline__ void advance() { at = at + kSlot == end ? begin : at + kSlot; }
 };
 
-// Bit i tells whether row `first + i` lies in [begin, end).
-__device__ __forceinline__ uint32_t rows_between(int64_t first, int64_t begin, int64_t end) {
-  return __ballot_sync(kAllLanes, first + lane() >= begin && first + lane() < end);
-}
-
-// Bit i tells whether row `first + i` of the tall grid is an inner one.
-__device__ __forceinline__ uint32_t inner_rows(int64_t first, int64_t height) {
-  int64_t row = first + lane();
-  if (row < 0) row = -1 - row;  // Above the first grid, any rows will do that end in a ring.
-  if (row >= height) row -= height;
-  if (row >= height) row %= height;  // Slow, and only for batches.
-  return __ballot_sync(kAllLanes, is_inner(row, height));
-}
-
 // kAligned promises that rows are aligned for kVector cells, and that the grid ends where a lane
 // does.
 template <class Tile, Direction kDirection, bool kAligned>
