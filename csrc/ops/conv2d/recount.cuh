@@ -39,10 +39,36 @@ class Recount {
     int out, in, top, left;
   };
 
+  struct Axis {
+    int size;
+    int64_t stride;
+  };
+
   __device__ static bool is_finite(float value) { return fabsf(value) < INFINITY; }
 
   __device__ int y_of(const Tap& tap, int h) const { return (h * stride_.y + tap.top) >> shift_; }
   __device__ int x_of(const Tap& tap, int w) const { return (w * stride_.x + tap.left) >> shift_; }
+
+  // Whether a pixel is not finite in the rows, or columns, outside `first` to `last`. No branch
+  // waits for a load, so several are in flight.
+  template <class T>
+  __device__ static __forceinline__ bool spoils(const T* plane, int first, int last,
+                                                const Axis& across, const Axis& along) {
+    bool finite = true;
+#pragma unroll 1
+    for (int line = 0; line < across.size; ++line) {
+      if (line >= first && line <= last) {
+        line = last;
+        continue;
+      }
+      const T* pixel = plane + line * across.stride;
+#pragma unroll 8
+      for (int i = 0; i < along.size; ++i, pixel += along.stride) {
+        finite &= is_finite(static_cast<float>(*pixel));
+      }
+    }
+    return !finite;
+  }
 
   // An image with a pixel that is not finite, on a border that the tap never lies over; or -1, and
   // then the NaN has another cause and stands. Only borders are read, since an overflowing step of
@@ -51,20 +77,13 @@ class Recount {
   __device__ __forceinline__ int image_to_blame(const Tap& tap) const {
     const int top = y_of(tap, 0), bottom = y_of(tap, static_cast<int>(gradient_.size.h) - 1);
     const int left = x_of(tap, 0), right = x_of(tap, static_cast<int>(gradient_.size.w) - 1);
+    const Axis y{static_cast<int>(input_.size.h), input_.stride.h};
+    const Axis x{static_cast<int>(input_.size.w), input_.stride.w};
 #pragma unroll 1
     for (int n = 0; n < input_.size.n; ++n) {
       if (!is_finite(static_cast<float>(gradient_.at<T>(n, tap.out, 0, 0)))) return -1;
-#pragma unroll 1
-      for (int y = 0; y < input_.size.h; ++y) {
-#pragma unroll 1
-        for (int x = 0; x < input_.size.w; ++x) {
-          if (y >= top && y <= bottom && x >= left && x <= right) {
-            x = right;
-          } else if (!is_finite(static_cast<float>(input_.at<T>(n, tap.in, y, x)))) {
-            return n;
-          }
-        }
-      }
+      const T* const plane = &input_.at<T>(n, tap.in, 0, 0);
+      if (spoils(plane, top, bottom, y, x) || spoils(plane, left, right, x, y)) return n;
     }
     return -1;
   }
