@@ -1,7 +1,7 @@
 // Converts an image or a weight to whole chunks of channels.
 //
 // Bottleneck: memory, with reads and writes that may run along different axes. A thread writes one
-// whole chunk, and neighbouring threads follow the source's own order.
+// whole chunk. A few neighbours fill a sector between them, and the rest follow the source's order.
 #include <algorithm>
 #include <array>
 
@@ -14,6 +14,7 @@ namespace tno::conv2d::portable {
 namespace {
 
 constexpr int kAxes = 5;
+constexpr int kSectorChunks = 2;
 
 struct Extent {
   int64_t size, from_stride;
@@ -30,7 +31,8 @@ struct Digit {
 struct Source {
   const void* data;
   int64_t channels, channel_stride;
-  Digit digits[kAxes];
+  int filled_channels;
+  Digit digits[kAxes + 1];
 };
 
 template <class From, class To>
@@ -50,6 +52,7 @@ struct FillChunk : Source {
       chunk += at * digit.to_stride;
       channels_left -= static_cast<int>(at) * digit.channel_stride;
     }
+    if (channels - channels_left >= filled_channels) return;
     From values[kSize];
 #pragma unroll
     for (int i = 0; i < kSize; ++i)
@@ -65,18 +68,27 @@ void* fill_chunks(const View4& view, const Extent& channels, int chunks,
                   const std::array<Extent, kAxes - 1>& outer, DType dtype, const Context& context) {
   const int per_chunk = kVectorBytes / size_of(dtype);
   uint32_t count = chunks;
-  Source source{view.data, channels.size, channels.from_stride, {}};
-  source.digits[0] = {Divisor(count), channels.from_stride * per_chunk, 1, per_chunk};
+  Source source{view.data, channels.size, channels.from_stride, chunks * per_chunk, {}};
   for (int i = 1; i < kAxes; ++i) {
     source.digits[i] = {Divisor(outer[i - 1].size), outer[i - 1].from_stride, count, 0};
     count *= outer[i - 1].size;
   }
-  std::ranges::sort(source.digits, {}, &Digit::from_stride);
+  const int run = std::min(chunks, kSectorChunks), runs = ceil_div(chunks, run);
+  source.digits[0] = {Divisor(run), channels.from_stride * per_chunk, 1, per_chunk};
+  source.digits[kAxes] = {Divisor(runs), channels.from_stride * per_chunk * run,
+                          static_cast<uint32_t>(run), per_chunk * run};
+  // A long row gets all its channels before the next, or DRAM would see each line many times.
+  constexpr int kLongRow = 32;
+  std::ranges::sort(source.digits + 1, std::end(source.digits), {}, [&](const Digit& digit) {
+    const bool follows_row = digit.channel_stride != 0 && view.size.w >= kLongRow;
+    return follows_row ? std::min(digit.from_stride, view.stride.w + 1) : digit.from_stride;
+  });
+  const int64_t threads = int64_t{count} / chunks * run * runs;
 
   void* const to = context.workspace->take(size_t{count} * kVectorBytes);
   with_element(view.dtype, [&]<class From>(From) {
     with_element(dtype, [&]<class To>(To) {
-      cuda_for_each(context, count, FillChunk<From, To>{source, static_cast<To*>(to)});
+      cuda_for_each(context, threads, FillChunk<From, To>{source, static_cast<To*>(to)});
     });
   });
   return to;
