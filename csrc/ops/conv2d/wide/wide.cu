@@ -96,6 +96,7 @@ void straighten(const Problem& problem, View4& first, View4& second) {
   for (View4* image : {&first, &second}) {
     image->size = {images, image->size.c, pixels / wide::kStripWidth, wide::kStripWidth};
     image->stride.h = wide::kStripWidth * image->stride.w;
+    if (images == 1) image->stride.n = pixels * image->stride.w;  // Where a split plane ends.
   }
 }
 
