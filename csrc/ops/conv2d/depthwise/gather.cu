@@ -36,7 +36,7 @@ struct Params {
   bool channels_inside;
   View4 bias;
   Raster strips;
-  Divisor channels, phases_x, phases_y;
+  Divisor channels, multiplier, phases_x, phases_y;
   uint32_t threads;  // Of one phase.
 };
 
@@ -47,7 +47,29 @@ constexpr int blocks_at_once() {
   if (S::kTakesOne && S::kWindow <= 10) return 10;
 #endif
   if (S::kTakesOne) return 8;
-  return (S::kRun > 3 ? 3 : 4) + (sizeof(typename S::Cell) < kVectorBytes ? 1 : 0);
+  return S::kRun > 3 && sizeof(typename S::Cell) == kVectorBytes ? 3 : 4;
+}
+
+// Four 16-bit channels leave registers for the next row's window, and too few bytes in flight
+// without it.
+template <class S>
+constexpr bool kLooksAhead = sizeof(typename S::Cell) == 8 && S::kRun > 1;
+
+template <int Strip, int Channels>
+__device__ __forceinline__ void start_sums(float (&sums)[Strip][Channels], const View4& bias,
+                                           uint32_t first) {
+  with_element(bias.dtype, [&](auto tag) {
+    decltype(tag) values[Channels] = {};
+#pragma unroll
+    for (int c = 0; c < Channels; ++c) {
+      if (first + c < bias.size.c) values[c] = bias.at<decltype(tag)>(0, first + c, 0, 0);
+    }
+#pragma unroll
+    for (int c = 0; c < Channels; ++c) sums[0][c] = static_cast<float>(values[c]);
+  });
+#pragma unroll
+  for (int i = Channels; i < Strip * Channels; ++i)
+    sums[i / Channels][i % Channels] = sums[0][i % Channels];
 }
 
 template <class S>
@@ -70,23 +92,28 @@ __global__ void __launch_bounds__(kThreads, blocks_at_once<S>())
     at.image = static_cast<int>(image);
   }
   const Place target{at.image, phase_y + at.y * y.target_step, phase_x + at.x * x.target_step};
+  const bool works = exists && target.y < y.targets;
+  const int top = down.origin + at.y * y.advance, left = across.origin + at.x * x.advance;
+  uint32_t source_channel = channel;
+  if (S::kTakesOne) p.multiplier.split(source_channel);
+  using Window = typename S::Cell[S::kWindow];
+  const auto load_run = [&](Window& window, int row, int column) {
+    p.source.load(window, source_channel,
+                  {at.image, top + row * y.spacing, left + column * x.spacing},
+                  S::kRun == 1 ? x.advance : 1);
+  };
+  Window next;
+  if constexpr (kLooksAhead<S>) {
+    work_beside_previous_kernel();  // It packs the weights, or makes their gradient.
+    if (works) load_run(next, 0, 0);
+  }
   await_previous_kernel();
   release_next_kernel();
-  if (!exists || target.y >= y.targets) return;
+  if (!works) return;
 
   float sums[S::kStrip][kChannels];
-#pragma unroll
-  for (int c = 0; c < kChannels; ++c) {
-    const uint32_t own = channel * kChannels + c;
-    const float bias = own < p.bias.size.c ? load_any(p.bias, own * p.bias.stride.c) : 0;
-#pragma unroll
-    for (auto& sum : sums) sum[c] = bias;
-  }
-  const int top = down.origin + at.y * y.advance, left = across.origin + at.x * x.advance;
-  const auto add_run = [&](int row, int column) {
-    typename S::Cell window[S::kWindow];
-    p.source.load(window, channel, {at.image, top + row * y.spacing, left + column * x.spacing},
-                  S::kRun == 1 ? x.advance : 1);
+  start_sums(sums, p.bias, channel * kChannels);
+  const auto add_run = [&](const Window& window, int row, int column) {
 #pragma unroll
     for (int tap = 0; tap < S::kRun; ++tap) {
       const auto weight = p.weights.template at<S>(channel, down.first_tap + row * y.tap_step,
@@ -100,8 +127,17 @@ __global__ void __launch_bounds__(kThreads, blocks_at_once<S>())
   };
 #pragma unroll 1
   for (int row = 0; row < down.taps; ++row) {
+    Window window;
+    if constexpr (kLooksAhead<S>) {
+#pragma unroll
+      for (int i = 0; i < S::kWindow; ++i) window[i] = next[i];
+      if (row + 1 < down.taps) load_run(next, row + 1, 0);
+    }
 #pragma unroll 1
-    for (int column = 0; column < (S::kRun == 1 ? across.taps : 1); ++column) add_run(row, column);
+    for (int column = 0; column < (S::kRun == 1 ? across.taps : 1); ++column) {
+      if constexpr (!kLooksAhead<S>) load_run(window, row, column);
+      add_run(window, row, column);
+    }
   }
 
   const uint32_t start = p.target.offset(channel, target);
@@ -133,6 +169,7 @@ void gather(const Gather& job, const Context& context) {
         .bias = job.bias.present() ? job.bias : View4{},
         .strips = strips,
         .channels = Divisor(channels),
+        .multiplier = Divisor(job.target.size.c / job.source.size.c),
         .phases_x = Divisor(x.phases),
         .phases_y = Divisor(y.phases),
         .threads = strips.size * channels};

@@ -17,7 +17,7 @@ enum class Take : uint8_t {
 struct Gather {
   portable::Sweeps sweeps;
   Take take;
-  View4 source, target, bias;
+  View4 source, target, bias;  // With kOne, the target may have several channels for each source.
   View4 weight;  // Of the target's dtype or float32. Packed, it is float32 with n innermost.
 };
 
