@@ -60,12 +60,15 @@ def assert_exact(ours, reference, tensors, wanted=None):
 
 @contextlib.contextmanager
 def kernel_log():
+    """Meanwhile each layer keeps the usual family for its kind, however small it is."""
     families = []
+    _C.use_conv_estimates(False)
     _C.start_kernel_log()
     try:
         yield families
     finally:
         families.extend(_C.stop_kernel_log())
+        _C.use_conv_estimates(True)
 
 
 def require_tuned_convolutions():

@@ -1,4 +1,4 @@
-"""The narrow, portable and depthwise convolutions, and strict float32."""
+"""The narrow, portable, depthwise and pointwise convolutions, and strict float32."""
 
 import os
 import subprocess
@@ -12,6 +12,7 @@ from conv_support import LAYOUTS, assert_exact, kernel_log, place, results, whol
 from layouts import require_gpu_memory
 
 import torch_naive_ops as tno
+from torch_naive_ops._extension import _C
 from torch_naive_ops.table import PRECISIONS
 
 # The input's shape, the weight's, and the options.
@@ -65,9 +66,45 @@ def test_layers_are_exact(cuda, precision, family, layer):
 
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("family", "input_shape", "weight_shape", "options"),
+    [
+        ("pointwise", (5, 3, 23, 21), (125, 3, 1, 1), {}),
+        ("pointwise", (5, 4, 22, 26), (24, 4, 1, 1), {}),
+        ("pointwise", (3, 1, 9, 7), (531, 1, 1, 1), {"stride": (2, 3)}),
+        ("pointwise", (9, 7, 64, 66), (1, 7, 1, 1), {}),
+        ("depthwise", (3, 6, 15, 17), (18, 1, 3, 3), {"padding": 1, "groups": 6}),
+    ],
+    ids=str,
+)
+def test_layers_with_a_forward_kernel_of_their_own_are_exact(
+    cuda, precision, family, input_shape, weight_shape, options
+):
+    tensors = whole(*input_shape), whole(*weight_shape), whole(weight_shape[0])
+    for layout in LAYOUTS:
+        with PRECISIONS[precision].active(), kernel_log() as families:
+            assert_exact(
+                partial(tno.conv2d, **options, backend="tuned"),
+                partial(F.conv2d, **options),
+                place(tensors, cuda, PRECISIONS[precision].dtype, layout),
+            )
+        assert families[0] == family
+
+
+def test_an_estimate_overrules_the_usual_family(hopper):
+    """The wide kernels would copy and pad this input, and leave most of each tile empty."""
+    tensors = place([whole(8, 78, 75, 97), whole(8, 78, 3, 3)], hopper, torch.bfloat16)
+    assert _C.conv_kernel(*(each.shape for each in tensors), torch.bfloat16)[0] == "wide"
+    _C.start_kernel_log()
+    assert_exact(partial(tno.conv2d, padding=1), partial(F.conv2d, padding=1), tensors)
+    assert _C.stop_kernel_log()[0] == "narrow"
+
+
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "float16"])
 @pytest.mark.parametrize("size", [(16, 20), (14, 14), (9, 10)], ids=str)
-def test_1x1_layers_on_nchw_are_exact(cuda, precision, size):
-    tensors = whole(5, 200, *size), whole(72, 200, 1, 1), whole(72)
+@pytest.mark.parametrize(("outputs", "bias"), [(72, True), (72, False), (376, True)])
+def test_1x1_layers_on_nchw_are_exact(cuda, precision, size, outputs, bias):
+    tensors = [whole(5, 200, *size), whole(outputs, 200, 1, 1), *[whole(outputs)] * bias]
     with PRECISIONS[precision].active(), kernel_log() as families:
         assert_exact(tno.conv2d, F.conv2d, place(tensors, cuda, PRECISIONS[precision].dtype))
     assert families == ["portable", "portable"]
@@ -100,6 +137,8 @@ def test_strict_float32_keeps_the_whole_range(cuda, stride):
     values = torch.tensor([torch.inf, -torch.inf, torch.nan, largest, 1e-30, 1 + 2**-20])
     input = torch.stack([values, torch.full_like(values, 1e20)]).view(1, 2, 1, -1)
     weight = torch.tensor([1.0, 0.0]).view(1, 2, 1, 1)
+    # So few channels would not reach the tensor cores.
+    input, weight = (F.pad(each, (0, 0, 0, 0, 0, 7)) for each in (input, weight))
     with PRECISIONS["float32"].active():
         output = tno.conv2d(input.to(cuda), weight.to(cuda), stride=(stride, 1), backend="tuned")
     torch.testing.assert_close(output.cpu().flatten(), values, rtol=5e-7, atol=0, equal_nan=True)

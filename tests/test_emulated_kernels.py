@@ -72,7 +72,15 @@ def test_convolution_equals_the_reference(conv_cases, case):
 
 def test_drawn_convolutions_equal_the_reference_on_any_gpu(conv_cases, tmp_path):
     families = run_drawn(conv_cases, drawn(draw_convolution, 200), tmp_path)
-    assert families == {"depthwise", "narrow", "portable", "thin_input", "thin_output", "wide"}
+    assert families == {
+        "depthwise",
+        "narrow",
+        "pointwise",
+        "portable",
+        "thin_input",
+        "thin_output",
+        "wide",
+    }
 
 
 def test_drawn_products_equal_the_reference_on_any_gpu(matmul_cases, tmp_path):
@@ -83,7 +91,7 @@ def test_drawn_products_equal_the_reference_on_any_gpu(matmul_cases, tmp_path):
 @pytest.mark.parametrize(
     ("op", "everywhere", "from_ampere", "on_hopper"),
     [
-        ("conv", "depthwise", "narrow portable thin_input thin_output", "wide"),
+        ("conv", "depthwise", "narrow pointwise portable thin_input thin_output", "wide"),
         ("matmul", "outer small vector", "portable", "tiles"),
         ("softmax", "tuned", "", ""),
         ("heat", "resident tuned", "", ""),

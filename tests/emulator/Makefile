@@ -5,7 +5,8 @@ CUDA_HOME ?= /usr/local/cuda
 CUDA_INCLUDE ?= $(CUDA_HOME)/include
 
 KERNELS ?= $(addprefix $(ROOT)/csrc/,core/copy.cu core/tensor_map.cu ops/conv2d/choose.cpp \
-                                     ops/conv2d/narrow/plan.cpp ops/conv2d/wide/tiling.cpp) \
+                                     ops/conv2d/estimate.cpp ops/conv2d/narrow/plan.cpp \
+                                     ops/conv2d/pointwise/limits.cpp ops/conv2d/wide/tiling.cpp) \
            $(filter-out %/naive.cu,$(shell find $(ROOT)/csrc/ops/conv2d -name '*.cu'))
 MATMUL := csrc/core/tensor_map.cu \
           $(filter-out %/naive.cu %/op.cpp %/cpu.cpp, \
@@ -22,7 +23,7 @@ KERNEL_FLAGS := -O1 $(ALIGNMENT) -include cuda_language.h -x c++
 MACHINE := $(patsubst %,$(BUILD)/%.o,$(wildcard machine/*.cpp))
 DRIVER := $(patsubst %,$(BUILD)/%.o,$(filter-out %_cases.cpp,$(wildcard driver/*.cpp)))
 
-$(BUILD)/conv_cases $(BUILD)/fit_cases: $(KERNELS:$(ROOT)/%=$(BUILD)/%.o)
+$(BUILD)/conv_cases $(BUILD)/fit_cases: $(KERNELS:$(ROOT)/%=$(BUILD)/%.o) $(MATMUL:%=$(BUILD)/%.o)
 $(BUILD)/matmul_cases: $(MATMUL:%=$(BUILD)/%.o)
 $(BUILD)/conv_cases $(BUILD)/fit_cases $(BUILD)/matmul_cases: $(BUILD)/%: $(BUILD)/driver/%.cpp.o $(DRIVER) $(MACHINE)
 $(BUILD)/self_test: $(BUILD)/self_test.cu.o $(MACHINE)
@@ -45,7 +46,7 @@ $(BUILD)/%.cu.o: %.cu Makefile
 HEAT := $(shell find $(ROOT)/csrc/ops/heat_steps -name '*.cu')
 $(BUILD)/heat_cases: $(HEAT:$(ROOT)/%=$(BUILD)/%.o) $(BUILD)/heat_cases.cu.o $(MACHINE)
 SOFTMAX := $(wildcard $(ROOT)/csrc/ops/softmax/tuned/*.cu)
-$(BUILD)/fit_cases: $(MATMUL:%=$(BUILD)/%.o) $(patsubst $(ROOT)/%,$(BUILD)/%.o,$(HEAT) $(SOFTMAX))
+$(BUILD)/fit_cases: $(patsubst $(ROOT)/%,$(BUILD)/%.o,$(HEAT) $(SOFTMAX))
 $(BUILD)/softmax_cases: $(SOFTMAX:$(ROOT)/%=$(BUILD)/%.o) $(BUILD)/softmax_cases.cu.o $(MACHINE)
 $(BUILD)/heat_cases $(BUILD)/softmax_cases:
 	$(CXX) $(ALIGNMENT) $^ -o $@

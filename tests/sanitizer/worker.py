@@ -1,6 +1,7 @@
 """The processes that `run.py` starts. One surveys the calls, and the others run them."""
 
 import json
+import os
 import re
 import sys
 import warnings
@@ -17,6 +18,8 @@ MARKER = "spin_kernel"  # What torch.cuda._sleep launches.
 # Initcheck misses stores through a tensor map (its release notes, "Known Limitations"), and would
 # report whatever reads them. In calls to these families of kernels, memory starts as NaN instead.
 TENSOR_MAP_WRITERS = {"wide", "tiles"}
+if "TNO_PORTABLE" not in os.environ:
+    TENSOR_MAP_WRITERS.add("portable")  # It hands some 1x1 layers to matmul's tiles.
 
 
 def kernels_in_extension():
@@ -84,6 +87,7 @@ def serve(calls, tool):
 
 if __name__ == "__main__":
     torch.autograd.set_multithreading_enabled(False)
+    _C.use_conv_estimates(False)  # They would keep small calls from some of the kernels.
     if sys.argv[1] == "survey":
         warnings.filterwarnings("ignore", ".*Profiler clears events")
         print(json.dumps(survey(all_calls())))

@@ -127,6 +127,7 @@ CONV2D = Op(
         _layer(2, 4, 6, 6, 5, (3, 2), stride=2, padding=(1, 0), groups=2),
         _same(2, 4, 4, 5, 7, groups=4),
         _same(2, 2, 3, 6, 7, stride=5),
+        _same(2, 3, 5, 4, 6, 1),
     ],
     edge_cases=[
         # Unusual geometry.
@@ -147,6 +148,8 @@ CONV2D = Op(
         *_same(*_THIN_INPUT, bias=False).badly_scaled(),
         *_same(*_THIN_OUTPUT, bias=False).badly_scaled(),
         *_same(2, 6, 6, 9, 11, stride=2, groups=6).in_both_layouts(),
+        *_same(2, 6, 9, 6, 10, 1).in_both_layouts(),
+        *_same(2, 3, 9, 7, 9, 1, stride=2).in_both_layouts(),
         *_same(2, 9, 13, 9, 11, stride=2, bias=False).badly_scaled(),
         # Several ragged channel slices; then more tiles than a GPU has room for at once.
         *_on_gpu(
@@ -176,7 +179,10 @@ CONV2D = Op(
             *_same(5, 136, 72, 14, 14, 1).in_both_layouts(),
             *_same(5, 40, 40, 23, 25, 5, groups=40).in_both_layouts(),
             _same(1, 300, 35, 7, 7, 5),
-            *(_same(37, 40, 40, 23, 25, kernel, groups=40) for kernel in (3, 5, 7, 9)),
+            *(_same(37, 40, 40, 23, 25, kernel, groups=40) for kernel in (5, 7, 9)),
+            *(_same(19, 152, 152, 23, 25, groups=152, stride=stride) for stride in (1, 2)),
+            *_same(37, 2, 36, 44, 48, 1).in_both_layouts(),
+            *_same(3, 264, 256, 12, 14, 1).in_both_layouts(),
         ),
     ],
     invalid=[
@@ -229,7 +235,7 @@ CONV2D = Op(
         ),
     ],
     tensor_cores=True,
-    families=(*_FAMILIES, "narrow", "portable", "depthwise"),
+    families=(*_FAMILIES, "narrow", "portable", "depthwise", "pointwise"),
     whole_numbers=lambda sample: 3,
     backward_traffic=Traffic(inputs=2),
     flops=_flops,

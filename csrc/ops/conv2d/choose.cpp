@@ -1,9 +1,13 @@
 // Which tuned kernels take a convolution. Plain host code: it needs no GPU.
-#include <algorithm>
+#include "ops/conv2d/choose.h"
 
+#include <algorithm>
+#include <atomic>
+
+#include "ops/conv2d/estimate.h"
 #include "ops/conv2d/narrow/narrow.h"
+#include "ops/conv2d/pointwise/pointwise.h"
 #include "ops/conv2d/portable/portable.h"
-#include "ops/conv2d/tuned.h"
 #include "ops/conv2d/wide/tiling.h"
 
 namespace tno::conv2d {
@@ -15,7 +19,17 @@ constexpr int64_t kMaxPieces = INT32_MAX;
 constexpr int64_t kMaxChannels = int64_t{1} << 14;
 constexpr int kMaxReach = 1 << 16;
 
+constexpr Choice kDepthwise{Family::kDepthwise, "depthwise"};
+constexpr Choice kPointwise{Family::kPointwise, "pointwise"};
+constexpr Choice kNarrow{Family::kNarrow, "narrow"};
+
+std::atomic<bool> uses_estimates = true;
+
 Choice none(const char* reason) { return {Family::kNone, reason}; }
+
+Choice with_forward(const Choice& backward, const Choice& forward) {
+  return {forward.family, forward.text, backward.backward_family, backward.backward_text};
+}
 
 int64_t pixels_of(const Problem& problem) {
   const Dims4& input = problem.input;
@@ -71,7 +85,7 @@ bool fits_wide(const Problem& problem) {
 }
 
 // The limits are measured on an H100, where full wide tiles run about twice as fast as the others.
-bool prefers_wide(const Problem& problem, const GpuInfo& gpu) {
+bool suits_wide(const Problem& problem, const GpuInfo& gpu) {
   const int64_t inputs = problem.input.c / problem.groups;
   const int64_t outputs = problem.out_channels / problem.groups;
   const int64_t taps = int64_t{problem.kernel} * problem.kernel_width;
@@ -90,10 +104,7 @@ bool prefers_wide(const Problem& problem, const GpuInfo& gpu) {
     return false;
   // Splitting takes a pass through memory, and transposing NCHW another, which one tap hardly
   // repays.
-  constexpr int64_t kFewestForPlanar1x1 = 256;
-  if (taps == 1) {
-    return !problem.strict && (!problem.planar || std::min(inputs, outputs) >= kFewestForPlanar1x1);
-  }
+  if (taps == 1) return !problem.strict && !reads_planes(problem);
 
   const int64_t tiled_pixels = problem.input.n * round_up(problem.conv_height, 2) *
                                round_up(problem.conv_width, wide::kStripWidth);
@@ -123,20 +134,27 @@ Choice choose_wide(const Problem& problem) {
   return {Family::kWide, "wide"};
 }
 
-// The wide kernels need a transposed copy of NCHW, which only very long sums make up for.
-bool prefers_planes(const Problem& problem) {
-  constexpr int kMostInputs = 256, kMostOutputs = 512;
-  const bool in_pairs = problem.stride.y * int64_t{problem.stride.x} == 1 &&
-                        problem.input.h * problem.input.w % 2 == 0;
-  return problem.planar && is_pointwise(problem) &&
-         (in_pairs || problem.dtype == DType::kFloat32) &&
-         (problem.out_channels <= kMostOutputs || problem.input.c <= kMostInputs);
+bool has_one_input_each(const Problem& problem) {
+  const Fusion& fusion = problem.fusion;
+  return problem.input.c == problem.groups && fusion.activation.kind == ActivationKind::kIdentity &&
+         !fusion.upsample && !fusion.pool;
 }
 
 bool is_depthwise(const Problem& problem) {
-  const Fusion& fusion = problem.fusion;
-  return problem.input.c == problem.groups && problem.out_channels == problem.groups &&
-         fusion.activation.kind == ActivationKind::kIdentity && !fusion.upsample && !fusion.pool;
+  return has_one_input_each(problem) && problem.out_channels == problem.groups;
+}
+
+// With many outputs in a group, or many taps, the depthwise kernel only saves a launch.
+bool suits_depthwise_forward(const Problem& problem) {
+  constexpr int64_t kFewOutputs = 8, kFewTaps = 9, kFewProducts = int64_t{1} << 25;
+  constexpr int64_t kMostElements = int64_t{1} << 27;  // Its offsets have 32 bits.
+  if (!has_one_input_each(problem) || problem.groups == 1) return false;
+  const int64_t taps = int64_t{problem.kernel} * problem.kernel_width;
+  const bool is_light = problem.out_channels <= kFewOutputs * problem.groups && taps <= kFewTaps;
+  const int64_t elements =
+      problem.input.n * problem.conv_height * problem.conv_width * problem.out_channels;
+  const bool is_within_reach = pixels_of(problem) * problem.out_channels <= kMostElements;
+  return is_within_reach && (is_light || elements * taps <= kFewProducts);
 }
 
 Choice choose_portable(const Problem& problem) {
@@ -153,14 +171,13 @@ Choice choose_portable(const Problem& problem) {
   const int64_t inputs = problem.input.c / problem.groups;
   const int64_t outputs = problem.out_channels / problem.groups;
   const bool depthwise = is_depthwise(problem);
-  if (!depthwise && suits_narrow(problem)) return {Family::kNarrow, "narrow"};
   const int64_t more = std::max(inputs, outputs);
   const int64_t per_pixel = depthwise ? pieces(problem.groups) : problem.groups * pieces(more);
   const int64_t taps = int64_t{problem.kernel} * problem.kernel_width;
   if (std::max(pixels_of(problem), taps * more) * per_pixel > kMaxPieces) {
     return none("a tensor may have 2^33 elements, with each group's channels rounded up to 8");
   }
-  if (depthwise) return {Family::kDepthwise, "depthwise"};
+  if (depthwise) return kDepthwise;
   if (fusion.upsample && fusion.pool)
     return none("an upsample and a pool do not fuse into one kernel");
   if (fusion.upsample && 4 * taps * more * per_pixel > kMaxPieces / 4) {
@@ -169,9 +186,43 @@ Choice choose_portable(const Problem& problem) {
   return {Family::kPortable, "portable"};
 }
 
+bool may_be_wide(const Problem& problem, const GpuInfo& gpu) {
+  return gpu.capability == kHopper && fits_wide(problem) &&
+         (!problem.fusion.upsample || wide_folds(problem));
+}
+
+bool may_be_narrow(const Problem& problem) {
+  return fits_narrow(problem) && std::max(problem.pad_top, problem.pad_left) <= kMaxReach;
+}
+
+Choice choose_general(const Problem& problem, const GpuInfo& gpu) {
+  if (may_be_wide(problem, gpu) && suits_wide(problem, gpu)) return choose_wide(problem);
+  return may_be_narrow(problem) && suits_narrow(problem) ? kNarrow : choose_portable(problem);
+}
+
+// Another general family takes a pass only if it promises a clear gain.
+Choice fastest(const Choice& usual, const Problem& problem, const GpuInfo& gpu) {
+  constexpr double kShare = 0.97, kMicroseconds = 0.3;
+  const Estimate own = estimate(usual.backward_family, problem, gpu);
+  const bool has_general_forward = usual.family == usual.backward_family;
+  Estimate least{has_general_forward ? own.forward * kShare - kMicroseconds : 0,
+                 own.backward * kShare - kMicroseconds};
+  Choice choice = usual;
+  for (const Choice& other :
+       {may_be_wide(problem, gpu) ? choose_wide(problem) : none(""),
+        may_be_narrow(problem) ? kNarrow : none(""), choose_portable(problem)}) {
+    if (other.family == Family::kNone || other.family == usual.backward_family) continue;
+    const Estimate time = estimate(other.family, problem, gpu);
+    if (time.forward < least.forward) choice = with_forward(choice, other);
+    if (time.backward < least.backward) choice = with_forward(other, choice);
+    least = {std::min(least.forward, time.forward), std::min(least.backward, time.backward)};
+  }
+  return choice;
+}
+
 }  // namespace
 
-Choice choose(const Problem& problem, const GpuInfo& gpu) {
+Choice choose_by_kind(const Problem& problem, const GpuInfo& gpu) {
   if (problem.dtype == DType::kFloat64) return none("float64 has no tensor-core kernel");
   if (gpu.capability < kAmpere && !is_depthwise(problem)) {
     return none("tensor-core convolutions need an Ampere or later GPU");
@@ -181,11 +232,23 @@ Choice choose(const Problem& problem, const GpuInfo& gpu) {
     return none("a batch may have 2^30 pixels and a layer 16384 channels");
   }
   if (fits_thin(problem)) return choose_thin(problem);
-  if (gpu.capability == kHopper && fits_wide(problem) && prefers_wide(problem, gpu) &&
-      !prefers_planes(problem) && (!problem.fusion.upsample || wide_folds(problem))) {
-    return choose_wide(problem);
-  }
-  return choose_portable(problem);
+  if (is_depthwise(problem)) return choose_portable(problem);
+  const Choice general = choose_general(problem, gpu);
+  if (general.family == Family::kNone) return general;
+  if (suits_pointwise(problem)) return with_forward(general, kPointwise);
+  if (suits_depthwise_forward(problem)) return with_forward(general, kDepthwise);
+  return general;
+}
+
+void use_estimates(bool enabled) { uses_estimates = enabled; }
+
+Choice choose(const Problem& problem, const GpuInfo& gpu) {
+  const Choice usual = choose_by_kind(problem, gpu);
+  const Family family = usual.backward_family;
+  const bool is_general =
+      family == Family::kWide || family == Family::kNarrow || family == Family::kPortable;
+  const bool estimates = is_general && uses_estimates && is_worth_estimating(problem, gpu);
+  return estimates ? fastest(usual, problem, gpu) : usual;
 }
 
 }  // namespace tno::conv2d

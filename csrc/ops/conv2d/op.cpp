@@ -101,7 +101,7 @@ Triple backward_kernel(const Tensor& grad_output, const Tensor& input, const Ten
                         view_of(grads.bias)},
                        context);
       },
-      plan.why_not(), plan.choice.text);
+      plan.why_not(), plan.choice.backward_text);
   return {std::move(grads.input), std::move(grads.weight), std::move(grads.bias)};
 }
 

@@ -8,6 +8,7 @@
 
 #include "binding/rebuild.h"
 #include "ops/activation/op.h"
+#include "ops/conv2d/choose.h"
 #include "ops/conv2d/layer.h"
 
 namespace py = pybind11;
@@ -41,11 +42,11 @@ Answer conv_kernel(const Shape& input, const Shape& weight, const py::handle& dt
   const GpuInfo& gpu = assume_h100 ? kH100 : gpu_info({at::kCUDA, device.value_or(-1)});
 
   const Precision precision{type, std::nullopt};
+  const auto family = [&](const Plan& plan) { return choose_by_kind(plan.problem, gpu).text; };
   const Plan fused = plan_for(input, weight, geometry, fusion, precision, gpu);
-  if (fused.fits()) return {fused.choice.text, nullptr};
+  if (fused.fits()) return {family(fused), nullptr};
   const Plan apart = plan_for(convolved_size(input, fusion), weight, geometry, {}, precision, gpu);
-  return apart.fits() ? Answer{apart.choice.text, fused.why_not()}
-                      : Answer{"naive", apart.why_not()};
+  return apart.fits() ? Answer{family(apart), fused.why_not()} : Answer{"naive", apart.why_not()};
 }
 
 }  // namespace
@@ -60,7 +61,10 @@ void bind_query(py::module_& module) {
       "Returns (family, reason) for a conv2d or conv_block call on CUDA that computes in\n"
       "`dtype`. The reason is None if one tuned kernel takes the whole call. Otherwise it says\n"
       "why the family is 'naive', or why a tuned convolution runs apart from the block's\n"
-      "other steps. `device` is a GPU's index; `assume_h100` answers without a GPU.");
+      "other steps. `device` is a GPU's index; `assume_h100` answers without a GPU.\n"
+      "This is the forward pass's usual family: a call may go to one estimated to be faster.");
+  module.def("use_conv_estimates", &use_estimates, "enabled"_a,
+             "Whether a convolution may leave its usual family. On by default; for tests.");
 }
 
 }  // namespace tno::conv2d

@@ -4,6 +4,7 @@
 #include "ops/conv2d/depthwise/depthwise.h"
 #include "ops/conv2d/expand_gradient.h"
 #include "ops/conv2d/narrow/narrow.h"
+#include "ops/conv2d/pointwise/pointwise.h"
 #include "ops/conv2d/portable/portable.h"
 #include "ops/conv2d/stager.h"
 #include "ops/conv2d/thin/thin.h"
@@ -16,12 +17,13 @@ void tuned_forward(const Problem& problem, const Forward& tensors, const Context
   if (family == Family::kNarrow) return narrow_forward(problem, tensors, context);
   if (family == Family::kPortable) return portable_forward(problem, tensors, context);
   if (family == Family::kDepthwise) return depthwise_forward(problem, tensors, context);
+  if (family == Family::kPointwise) return pointwise_forward(problem, tensors, context);
   if (family == Family::kWide) return wide_forward(problem, tensors, context);
   thin_forward(problem, tensors, context);
 }
 
 void tuned_backward(const Problem& problem, const Backward& tensors, const Context& context) {
-  const Family family = choose(problem, context.gpu).family;
+  const Family family = choose(problem, context.gpu).backward_family;
   const bool activated = problem.fusion.activation.kind != ActivationKind::kIdentity;
   // A thin input's kernels expand the gradient as they load it where that saves most: behind a
   // pool, or where only one of them reads it and it needs no copy anyway.
@@ -42,10 +44,15 @@ void tuned_backward(const Problem& problem, const Backward& tensors, const Conte
     weights = Ready::kAlready;
     remaining.fusion = {.upsample = problem.fusion.upsample};
   }
+  if (family == Family::kDepthwise) return depthwise_backward(remaining, staged, context);
+  if (staged.grad_input.present() && suits_pointwise_gradient(remaining)) {
+    pointwise_gradient(remaining, staged, context);
+    staged.grad_input = {};
+    if (!staged.grad_weight.present() && !staged.grad_bias.present()) return;
+  }
   if (family == Family::kWide) return wide_backward(remaining, staged, weights, context);
   if (family == Family::kNarrow) return narrow_backward(remaining, staged, context);
   if (family == Family::kPortable) return portable_backward(remaining, staged, context);
-  if (family == Family::kDepthwise) return depthwise_backward(remaining, staged, context);
   thin_backward(remaining, staged, context);
 }
 

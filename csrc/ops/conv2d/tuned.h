@@ -68,16 +68,19 @@ enum class Family : uint8_t {
   kThinOutput,
   kNarrow,
   kPortable,
-  kDepthwise
+  kDepthwise,
+  kPointwise
 };
 
 struct Choice {
   Family family;
   const char* text;  // The family's name, or with kNone the reason why none fits.
+  // The backward pass needs nothing from the forward's kernels, so other ones may suit it better.
+  Family backward_family = family;
+  const char* backward_text = text;
 };
 
-// Depends on the problem alone, so forward and backward agree. Empty tensors are the caller's to
-// handle.
+// Depends on the problem alone. Empty tensors are the caller's to handle.
 Choice choose(const Problem& problem, const GpuInfo& gpu);
 
 void tuned_forward(const Problem& problem, const Forward& tensors, const Context& context);

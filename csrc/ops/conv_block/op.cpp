@@ -83,7 +83,7 @@ void adopt(Tensor& result, const Tensor& computed) {
 // Runs `fused` if a tuned kernel takes the whole block, and otherwise `composed`.
 template <class Fused, class Composed>
 void run(const Call& call, const Block& block, const Tensor& input, const Tensor& weight,
-         const Fused& fused, const Composed& composed) {
+         bool is_backward, const Fused& fused, const Composed& composed) {
   if (input.is_meta()) return;
   const auto& [geometry, precision, backend] = block.options;
   const Plan plan = plan_for(call, input.sizes(), weight.sizes(), geometry, block.fusion, precision,
@@ -91,7 +91,7 @@ void run(const Call& call, const Block& block, const Tensor& input, const Tensor
   if (plan.fits() && input.size(0) > 0) {
     call.run([] {}, [](const Context&) {},
              [&](const Context& context) { fused(plan.problem, context); }, nullptr,
-             plan.choice.text);
+             is_backward ? plan.choice.backward_text : plan.choice.text);
     return;
   }
   // If backend='tuned' must fail, it fails here, in this op's name and before any work.
@@ -116,7 +116,7 @@ Pair forward_kernel(const Tensor& input, const Tensor& weight, const optional<Te
     positions = allocate(input, size, MemoryFormat::ChannelsLast, at::kByte);
   }
   run(
-      call, block, input, weight,
+      call, block, input, weight, /*is_backward=*/false,
       [&](const Problem& problem, const Context& context) {
         auto* winners = positions.defined() ? positions.mutable_data_ptr<uint8_t>() : nullptr;
         tuned_forward(problem,
@@ -153,7 +153,7 @@ Triple backward_kernel(const Tensor& grad_output, const Tensor& input, const Ten
 
   Gradients grads = allocate_gradients(input, weight, for_input, for_weight, bias_dtype);
   run(
-      call, block, input, weight,
+      call, block, input, weight, /*is_backward=*/true,
       [&](const Problem& problem, const Context& context) {
         const Tensor dense =
             block.fusion.pool ? positions.contiguous(MemoryFormat::ChannelsLast) : positions;

@@ -14,20 +14,22 @@ namespace {
 using depthwise::Take;
 using portable::Direction;
 
+bool is_within_reach(const View4& view) {
+  const Dims4& size = view.size;
+  return std::max(view.numel(), view.offset(size.n, size.c, size.h, size.w)) <= INT32_MAX;
+}
+
 // Four channels at a time take fewer instructions, but a launch to pack the weights, and copies
 // of any image that is not channels-last in whole chunks.
 Take take_for(DType dtype, const View4& weight, std::initializer_list<View4> images,
               const GpuInfo& gpu) {
-  constexpr int64_t kFewElementsEach = 4096;  // Of each multiprocessor.
-  const auto is_within_reach = [](const View4& view) {
-    const Dims4& size = view.size;
-    return std::max(view.numel(), view.offset(size.n, size.c, size.h, size.w)) <= INT32_MAX;
-  };
+  // For each multiprocessor. Longer kernels repay the launch sooner.
+  const int64_t few_elements = weight.size.h * weight.size.w <= 9 ? 12288 : 4096;
   const auto suits_one = [&](const View4& image) {
     const bool in_chunks = image.size.c * size_of(dtype) % kVectorBytes == 0;
     return !image.present() || (image.dtype == dtype && is_within_reach(image) &&
                                 (portable::is_planar(image) || !in_chunks ||
-                                 image.numel() <= kFewElementsEach * gpu.multiprocessors));
+                                 image.numel() <= few_elements * gpu.multiprocessors));
   };
   const bool reads_weight =
       (weight.dtype == dtype || weight.dtype == DType::kFloat32) && is_within_reach(weight);
@@ -105,9 +107,24 @@ class Arranger {
   const Context& context_;
 };
 
+// Only a thread that takes one channel can share its source with others.
+void multiply_channels(const Problem& problem, const Forward& tensors, const Context& context) {
+  const Stager stager(problem.dtype, context);
+  const auto readable = [&](const View4& view) {
+    return view.dtype == problem.dtype && is_within_reach(view) ? view : stager.dense(view);
+  };
+  const View4 input = readable(tensors.input), weight = readable(tensors.weight);
+  const View4& output = tensors.output;
+  const View4 written = is_within_reach(output) ? output : stager.scratch(output.size);
+  Arranger(problem, Take::kOne, context)
+      .gather(Direction::kForward, turned(input), weight, {}, tensors.bias, written);
+  stager.deliver(written, output);
+}
+
 }  // namespace
 
 void depthwise_forward(const Problem& problem, const Forward& tensors, const Context& context) {
+  if (problem.out_channels != problem.groups) return multiply_channels(problem, tensors, context);
   const Arranger arranger(
       problem,
       take_for(problem.dtype, tensors.weight, {tensors.input, tensors.output}, context.gpu),

@@ -1,4 +1,5 @@
-// Convolutions with one input and one output channel in each group. Tensors may have any layout.
+// Convolutions with one input and one output channel in each group, and the forward pass of those
+// with several outputs. Tensors may have any layout.
 #pragma once
 
 #include "ops/conv2d/tuned.h"

@@ -6,7 +6,8 @@
 
 namespace tno::conv2d {
 
-// Whether these kernels can run a layer, and should.
+// Whether these kernels can run a layer, and whether they usually should.
+bool fits_narrow(const Problem& problem);
 bool suits_narrow(const Problem& problem);
 
 // Fuses everything.

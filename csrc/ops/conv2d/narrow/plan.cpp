@@ -219,19 +219,24 @@ CorrelatePlan plan_correlate(const Layer& layer, const GpuInfo& gpu) {
 
 }  // namespace tno::conv2d::narrow
 
-bool tno::conv2d::suits_narrow(const Problem& problem) {
+bool tno::conv2d::fits_narrow(const Problem& problem) {
   // Within these limits the smallest tile fits the 99 KB that every GPU from Ampere on has.
   constexpr int kMostStride = 4, kMostKernel = 11, kMostWindow = 25;
   const auto fits = [](int64_t kernel, int stride, int dilation) {
     return stride <= kMostStride && kernel <= kMostKernel && (kernel - 1) * dilation < kMostWindow;
   };
+  constexpr int kMostOnNarrowSide = 48;
+  return std::min(problem.input.c, problem.out_channels) / problem.groups <= kMostOnNarrowSide &&
+         fits(problem.kernel, problem.stride.y, problem.dilation.y) &&
+         fits(problem.kernel_width, problem.stride.x, problem.dilation.x);
+}
+
+bool tno::conv2d::suits_narrow(const Problem& problem) {
   // Measured on an H100. With more channels an implicit product's steps are full enough, and a 1x1
   // kernel has no halo to save.
   const int64_t fewer = std::min(problem.input.c, problem.out_channels) / problem.groups;
   const int64_t more = std::max(problem.input.c, problem.out_channels) / problem.groups;
   const bool has_halo = problem.kernel > 1 || problem.kernel_width > 1;
   const int most = !has_halo ? 32 : fewer <= kMaxThinChannels ? 128 : 64;
-  return fewer <= 16 && more <= most &&
-         fits(problem.kernel, problem.stride.y, problem.dilation.y) &&
-         fits(problem.kernel_width, problem.stride.x, problem.dilation.x);
+  return fewer <= 16 && more <= most;
 }

@@ -122,13 +122,22 @@ __global__ void __launch_bounds__(kThreads, Tile::kBlocksAtOnce)
   from_planes ? multiply(PlaneGather<Tile>(p, block)) : multiply(Gather<Tile>(p, block));
   release_next_kernel();
 
-  auto& results = *reinterpret_cast<Results<Tile::kColumns>*>(dynamic_shared_memory());
-  results.offsets[thread] = target_offset(p, block);
-  if (thread < Tile::kColumns) results.bias[thread] = bias;
   const bool paired = from_planes && kIsFloat32<typename Tile::Element>;  // See load_turned.
   const int row = Tile::first_row() + thread % kWarp / 4 * (paired ? 2 : 1),
             half_step = paired ? 1 : 8;
   const int column = Tile::first_column() + thread % 4 * 2;
+  if (p.order == StoreOrder::kPlanes) {
+    auto& planes = *reinterpret_cast<PlaneResults<Tile>*>(dynamic_shared_memory());
+    if (thread < Tile::kColumns) planes.bias[thread] = bias;
+    __syncthreads();
+    planes.put(sums, row, half_step, column);
+    __syncthreads();
+    return planes.store(p, block);
+  }
+
+  auto& results = *reinterpret_cast<Results<Tile::kColumns>*>(dynamic_shared_memory());
+  results.offsets[thread] = target_offset(p, block);
+  if (thread < Tile::kColumns) results.bias[thread] = bias;
   sums.for_each_product([&](int m, int n) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -149,6 +158,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kBlocksAtOnce)
 }  // namespace
 
 void convolve(const Convolution& job, const Context& context) {
+  if (try_matmul(job, context)) return;
   const auto& [y, x] = job.sweeps;
   const int window = job.pool ? 2 : 1;
   const Raster pixels(job.target.size.n, y.count / window, x.count / window);
@@ -168,7 +178,8 @@ void convolve(const Convolution& job, const Context& context) {
            Divisor(x.phases),
            Divisor(y.phases),
            columns,
-           order_for(job.target, columns),
+           order_for(job, tiling.splits),
+           pixels_at_once(job.target),
            tiling.splits};
   const auto blocks = static_cast<unsigned>(work.copies * work.row_tiles * column_tiles);
   if (tiling.splits > 1) {
@@ -179,7 +190,9 @@ void convolve(const Convolution& job, const Context& context) {
   with_tile(job.target.dtype, job.strict, tiling.columns, [&]<class Tile>(Tile) {
     // A short sum needs less of the ring, and leaves room for more blocks.
     const int ring = static_cast<int>(std::min<int64_t>(work.steps, kStages)) * Tile::kStageBytes;
-    const int shared = std::max<int>(ring, sizeof(Results<Tile::kColumns>));
+    const bool in_planes = p.order == StoreOrder::kPlanes;
+    const int shared = std::max<int>(
+        ring, in_planes ? sizeof(PlaneResults<Tile>) : sizeof(Results<Tile::kColumns>));
     launch<convolve_kernel<Tile>>(context, {dim3(blocks, tiling.splits), kThreads, shared}, p);
   });
 }

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads, Tile::kBlocksAtOnce)
       const Operand& operand = p.operands[i];
       const int first = i == 0 ? first_row : first_column;
       const int lines = i == 0 ? min(rows, kRows) : min(columns, Tile::kColumns);
-      with_piece<T>(operand.planes, [&](auto piece) {
+      with_piece<T>(operand.planes.piece, [&](auto piece) {
         copy_lines<T, piece()>(p, operand, group, first, lines, pixel, stage);
       });
     }

@@ -2,6 +2,7 @@
 // one before it and only then releases the next.
 #pragma once
 
+#include <numeric>
 #include <utility>
 
 #include "core/context.h"
@@ -33,6 +34,16 @@ Chunks transposed_chunks(const View4& weight, int groups, DType dtype, const Con
 inline bool is_planar(const View4& image) {
   return image.size.c == 1 ||
          image.stride.c > (image.size.w == 1 ? image.stride.h : image.stride.w);
+}
+
+// How many neighbouring pixels of a plane can move in one access.
+inline int pixels_at_once(const View4& image) {
+  const Dims4 &size = image.size, &stride = image.stride;
+  if ((size.w > 1 && stride.w != 1) || (size.h > 1 && stride.h != size.w)) return 1;
+  const int bytes = size_of(image.dtype);
+  const int64_t steps = size.h * size.w | (size.n > 1 ? stride.n : 0) | (size.c > 1 ? stride.c : 0);
+  const int64_t offsets = steps * bytes | reinterpret_cast<intptr_t>(image.data);
+  return static_cast<int>(std::gcd(offsets, kVectorBytes)) / bytes;
 }
 
 inline View4 transposed(View4 weight) {
@@ -67,6 +78,9 @@ struct Convolution {
 };
 
 void convolve(const Convolution& job, const Context& context);
+
+// Runs the job as a batched matrix product, if it is one and that is faster.
+bool try_matmul(const Convolution& job, const Context& context);
 
 // Terms that add up to `total`. Each is (n, h, w, c) in float32, with c filled up to `channels`.
 struct Terms {

@@ -1,8 +1,6 @@
 // States each pass of a layer as a job for convolve or correlate.
 #include "ops/conv2d/portable/portable.h"
 
-#include <numeric>
-
 #include "ops/conv2d/portable/kernels.h"
 
 namespace tno::conv2d {
@@ -17,13 +15,9 @@ Sweeps sweeps_for(const Problem& problem, Direction direction) {
 
 Planes as_planes(const Problem& problem, const View4& image) {
   if (!is_pointwise(problem) || !is_planar(image) || image.dtype != problem.dtype) return {};
-  const Dims4 &size = image.size, &stride = image.stride;
-  const bool is_dense_run = problem.conv_height == size.h && problem.conv_width == size.w &&
-                            stride.w == 1 && stride.h == size.w;
-  const int bytes = size_of(image.dtype);
-  const int64_t offsets =
-      (size.h * size.w | stride.n | stride.c) * bytes | reinterpret_cast<intptr_t>(image.data);
-  const int piece = is_dense_run ? static_cast<int>(std::gcd(offsets, kVectorBytes)) / bytes : 1;
+  const Dims4& size = image.size;
+  const bool reads_all = problem.conv_height == size.h && problem.conv_width == size.w;
+  const int piece = reads_all ? pixels_at_once(image) : 1, bytes = size_of(image.dtype);
   constexpr int kLeastCopyBytes = 4;
   return {image, static_cast<int>(size.c / problem.groups),
           piece * bytes < kLeastCopyBytes ? 0 : piece};

@@ -7,7 +7,6 @@
 
 namespace tno::conv2d {
 
-// Such a layer reads NCHW without a copy, unless its 16-bit pixels come singly.
 inline bool is_pointwise(const Problem& problem) {
   const auto unpadded = [](int64_t inputs, int64_t outputs, int stride) {
     return (outputs - 1) * stride < inputs;
@@ -16,6 +15,13 @@ inline bool is_pointwise(const Problem& problem) {
          problem.pad_left == 0 && !problem.fusion.upsample && !problem.fusion.pool &&
          unpadded(problem.input.h, problem.conv_height, problem.stride.y) &&
          unpadded(problem.input.w, problem.conv_width, problem.stride.x);
+}
+
+// Such a layer reads NCHW without a copy, unless its 16-bit pixels come singly.
+inline bool reads_planes(const Problem& problem) {
+  const bool in_pairs =
+      problem.stride.y == 1 && problem.stride.x == 1 && problem.input.h * problem.input.w % 2 == 0;
+  return problem.planar && is_pointwise(problem) && (in_pairs || problem.dtype == DType::kFloat32);
 }
 
 void portable_forward(const Problem& problem, const Forward& tensors, const Context& context);

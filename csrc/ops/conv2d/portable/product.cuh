@@ -79,10 +79,10 @@ __device__ __forceinline__ Fragments<Tile> load_fragments(const unsigned char* s
 
 // Calls body(piece), as an integral constant.
 template <class T, class Body>
-__device__ __forceinline__ void with_piece(const Planes& planes, const Body& body) {
+__device__ __forceinline__ void with_piece(int piece, const Body& body) {
   constexpr int kMost = Vector<T>::kSize;
-  if (planes.piece == kMost) return body(std::integral_constant<int, kMost>{});
-  if (planes.piece == kMost / 2) return body(std::integral_constant<int, kMost / 2>{});
+  if (piece == kMost) return body(std::integral_constant<int, kMost>{});
+  if (piece == kMost / 2) return body(std::integral_constant<int, kMost / 2>{});
   body(std::integral_constant<int, kMost / 4>{});
 }
 

@@ -11,13 +11,14 @@ namespace tno::conv2d::portable {
 constexpr int kQuad = 4;  // Channels that a thread stores at a time.
 constexpr int64_t kNowhere = -1;
 
-enum class StoreOrder : uint8_t { kVectors, kChannels, kPixels };
+enum class StoreOrder : uint8_t { kVectors, kChannels, kPixels, kPlanes };
 
 struct ConvolveParams : Convolution {
   Raster pixels;  // Of one phase, or of the pooled image.
   Divisor chunks_per_tap, column_tiles, group_count, phases_x, phases_y;
   int columns;  // Of one group.
   StoreOrder order;
+  int piece;   // Of the target, with kPlanes.
   int splits;  // Blocks that share a tile's steps.
   float4* partials;
   uint32_t* arrivals;
@@ -190,7 +191,15 @@ __device__ __forceinline__ void store(const ConvolveParams& p, const Results<Col
   }
 }
 
-inline StoreOrder order_for(const View4& target, int columns) {
+inline StoreOrder order_for(const Convolution& job, int splits) {
+  const View4& target = job.target;
+  const int64_t columns = target.size.c / job.groups;
+  const bool is_final =
+      splits == 1 && !job.pool && job.activation.kind == ActivationKind::kIdentity;
+  const bool is_run = job.sweeps.y.target_step == 1 && job.sweeps.x.target_step == 1;
+  if (is_final && is_run && pixels_at_once(target) > 1) {
+    return StoreOrder::kPlanes;
+  }
   const Dims4 &size = target.size, &stride = target.stride;
   const auto aligned = [](int64_t length, int64_t step) {
     return length == 1 || step % kQuad == 0;

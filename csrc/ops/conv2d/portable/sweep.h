@@ -88,6 +88,13 @@ struct Raster {
     const auto y = static_cast<int>(height.split(index));
     return {static_cast<int>(index), y, x};
   }
+
+  // Its first channel.
+  template <class T>
+  TNO_HOST_DEVICE T* pixel_in(const View4& image, uint32_t index) const {
+    const uint32_t x = width.split(index), y = height.split(index);
+    return static_cast<T*>(image.data) + image.offset(index, 0, y, x);
+  }
 };
 
 }  // namespace tno::conv2d::portable

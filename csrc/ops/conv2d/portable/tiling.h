@@ -52,7 +52,7 @@ inline double cost_of(const Products& work, const Tiling& tiling, const GpuInfo&
 }
 
 inline Tiling choose_convolve_tiling(const Products& work, const GpuInfo& gpu) {
-  constexpr int kMostSplits = 16;
+  constexpr int kMostSplits = 64;
   constexpr double kJoinCost = 900, kJoinCostPerColumn = 3;
   Tiling best{};
   double least = 0;
