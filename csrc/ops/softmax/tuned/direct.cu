@@ -106,7 +106,7 @@ void direct_softmax(const Job& job, const Teams& teams, const Context& context) 
       case Items::kVectors:
         return launch_teams<T, Pass, Items::kVectors>(plan, context);
       case Items::kVectorsAndEdges:
-        // Only 16-bit types have edges so long that their threads get a single vector each.
+        // Only the long edges of 16-bit types need a thread for every vector of a row.
         return launch_teams<T, Pass, Items::kVectorsAndEdges, sizeof(T) == 2 ? 1 : 2>(plan,
                                                                                       context);
     }

@@ -4,59 +4,10 @@
 #include <numeric>
 #include <optional>
 
+#include "ops/softmax/tuned/sizes.h"
+
 namespace tno::softmax {
 namespace {
-
-constexpr int kKilobyte = 1 << 10;
-// Of a block's shared memory. Several blocks on each multiprocessor hide each other's waits.
-constexpr int kUsualBytes = 32 * kKilobyte, kLargeBytes = 72 * kKilobyte;
-constexpr int kMostTileBytes = 48 * kKilobyte;
-constexpr int kReservedBytes = 8 * kKilobyte;  // For rounding up, and for summaries.
-
-int64_t power_at_most(int64_t value) {
-  return static_cast<int64_t>(std::bit_floor<uint64_t>(value));
-}
-int64_t power_at_least(int64_t value) {
-  return static_cast<int64_t>(std::bit_ceil<uint64_t>(value));
-}
-
-int operands_of(const Job& job) { return job.is_backward ? 2 : 1; }
-int64_t line_bytes(const Job& job) { return job.length * size_of(job.dtype) * operands_of(job); }
-
-int summary_bytes(const Job& job) {
-  return job.dtype == DType::kFloat64 ? sizeof(Summary<double>) : sizeof(Summary<float>);
-}
-
-int most_parts_on_chip(const GpuInfo& gpu) {
-  return gpu.capability == kHopper ? kMostClusterBlocks : 1;
-}
-
-// A small job gives each thread and each block less, so that it reaches all the GPU and ends
-// sooner.
-int64_t elements_per_thread(const Job& job, const GpuInfo& gpu) {
-  return power_at_most(job.count() / (int64_t{kMostThreads} * gpu.multiprocessors) | 1);
-}
-
-int64_t bytes_per_thread(const Job& job, const GpuInfo& gpu, int least, int most) {
-  return std::clamp<int64_t>(elements_per_thread(job, gpu) * size_of(job.dtype), least, most);
-}
-
-int64_t bytes_per_block(const Job& job, const GpuInfo& gpu, int most) {
-  const int64_t share = job.lines() * line_bytes(job) / gpu.multiprocessors;
-  return std::clamp<int64_t>(power_at_most(share), 4 * kKilobyte, most);
-}
-
-Split split_for(int64_t bytes, int64_t block_bytes, bool on_chip, const GpuInfo& gpu) {
-  const int64_t parts = ceil_div(bytes, block_bytes);
-  return {on_chip ? std::min<int64_t>(power_at_least(parts), most_parts_on_chip(gpu)) : parts,
-          on_chip};
-}
-
-int mail_bytes_for(const Job& job, const Split& split, int lines) {
-  return split.on_chip && split.parts > 1
-             ? lines * static_cast<int>(split.parts) * summary_bytes(job)
-             : 0;
-}
 
 // The direct kernel
 
@@ -139,11 +90,6 @@ RowParts row_parts_for(const Job& job, const GpuInfo& gpu) {
 
 // Columns
 
-// Tiles then move whole slabs as they lie.
-bool slab_fits_tile(const Job& job, const GpuInfo& gpu) {
-  return job.inner * line_bytes(job) <= bytes_per_block(job, gpu, kMostTileBytes);
-}
-
 bool suits_short_columns(const Job& job) {
   constexpr int kFewestColumns = 1024;  // With fewer, each slab's last warp repeats too many.
   // Transposed lines of whole vectors would start in too few banks.
@@ -224,108 +170,7 @@ Columns columns_for(const Job& job, const GpuInfo& gpu) {
   return columns;
 }
 
-// Tiles
-
-int64_t pitch_for(int64_t columns, int64_t stride, int lanes) {
-  const int64_t ragged = stride % lanes;
-  if (ragged == 0) return columns | lanes;  // An odd number of vectors spreads rows over the banks.
-  return columns == stride ? columns : columns + lanes + ragged;
-}
-
-Staging staging_for(int rows, int columns, int64_t stride, int lanes) {
-  const auto pitch = static_cast<int>(pitch_for(columns, stride, lanes));
-  return {stride, pitch, round_up(rows * pitch, lanes) + 2 * lanes,
-          columns == stride && pitch == stride};
-}
-
-// A number of lines that a block's teams work through with few standing idle.
-int64_t whole_rounds(int64_t lines) {
-  constexpr int kRound = 128;
-  return lines > kRound ? lines / kRound * kRound : power_at_most(lines);
-}
-
-// The largest tile that suits the lines.
-Tiling cut_tiles(const Job& job, const GpuInfo& gpu) {
-  constexpr int kEightBlocksFit = 24 * kKilobyte;
-  const int lanes = lanes_of(job), line_columns = kCacheLineBytes / size_of(job.dtype);
-  const auto evenly = [&](int64_t most) {
-    const int64_t across = ceil_div(job.inner, most);
-    return across == 1 ? job.inner : round_up(ceil_div(job.inner, across), lanes);
-  };
-  const auto least_bytes = [&](int64_t columns) {
-    return pitch_for(columns, job.inner, lanes) * line_bytes(job) / most_parts_on_chip(gpu);
-  };
-  const int most_bytes = gpu.shared_bytes_per_block - kReservedBytes;
-  const int64_t fitting =
-      whole_rounds(bytes_per_block(job, gpu, kEightBlocksFit) / line_bytes(job));
-
-  // Half a cache line across beats a block that fills a multiprocessor, and reading twice.
-  int64_t columns =
-      slab_fits_tile(job, gpu) ? job.inner : evenly(std::max<int64_t>(line_columns, fitting));
-  const int64_t fewer = evenly(line_columns / 2);
-  if (least_bytes(columns) > std::min(kLargeBytes, most_bytes) && least_bytes(fewer) <= most_bytes)
-    columns = fewer;
-
-  Split split = split_for(columns * line_bytes(job), bytes_per_block(job, gpu, kMostTileBytes),
-                          least_bytes(columns) <= most_bytes, gpu);
-  const int64_t rows =
-      split.parts == 1 ? job.length : round_up(ceil_div(job.length, split.parts), lanes);
-  if (!split.on_chip) split.parts = ceil_div(job.length, rows);
-  return {split, static_cast<int>(std::max<int64_t>(fitting / job.inner, 1)),
-          static_cast<int>(rows), static_cast<int>(columns)};
-}
-
-int team_for(const Job& job, const Tiling& tiling, const GpuInfo& gpu) {
-  constexpr int kFewestItems = 8;
-  const int64_t items =
-      std::clamp<int64_t>(elements_per_thread(job, gpu), kFewestItems,
-                          most_held(size_of(job.dtype), job.inner == 1 && job.is_backward));
-  int team = team_of_at_least(ceil_div(tiling.rows, items));
-  if (tiling.split.on_chip) team = std::max(team, static_cast<int>(tiling.split.parts));
-  // Slabs a multiple of 8 apart start in few banks, so few of them may share a warp.
-  if (job.inner < kWarp && job.length * job.inner % 8 == 0) {
-    const int filling = team_of_at_most(kWarp / tiling.columns);
-    team = std::max(team, std::min(filling, team_of_at_least(ceil_div(tiling.rows, kFewestItems))));
-  }
-  // Teams that meet at a barrier must all run at once.
-  const bool at_once = team > kWarp || tiling.split.parts > 1;
-  return at_once ? std::min(team, team_of_at_most(kMostThreads / tiling.columns)) : team;
-}
-
 }  // namespace
-
-Tiling tiling_for(const Job& job, const GpuInfo& gpu) {
-  constexpr int kUsualThreads = 256;
-  const int lanes = lanes_of(job);
-  Tiling tiling = cut_tiles(job, gpu);
-  tiling.team = team_for(job, tiling, gpu);
-  tiling.advance = tiling.columns;
-  // Where tiles are narrow, sharing sectors between blocks costs more than doing a few lines twice.
-  const int overlap = 2 * lanes;
-  if (job.inner % lanes != 0 && job.inner > 2 * tiling.columns && tiling.columns >= 4 * overlap &&
-      tiling.columns <= 8 * overlap) {
-    tiling.advance = (tiling.columns - overlap) / overlap * overlap;
-  }
-  tiling.across = ceil_div(job.inner - tiling.columns, tiling.advance) + 1;
-
-  const bool at_once = tiling.team > kWarp || tiling.split.parts > 1;
-  if (at_once)
-    tiling.slabs = std::clamp(kUsualThreads / tiling.team / tiling.columns, 1, tiling.slabs);
-  const int lines = tiling.slabs * tiling.columns;
-  const int64_t enough =
-      power_at_most(lines * line_bytes(job) / bytes_per_thread(job, gpu, 32, 128));
-  tiling.threads = round_up(lines * tiling.team, kWarp);
-  if (!at_once)
-    tiling.threads = std::min(
-        tiling.threads, static_cast<int>(std::clamp<int64_t>(enough, 2 * kWarp, kUsualThreads)));
-
-  tiling.first = staging_for(tiling.slabs * tiling.rows, tiling.columns, job.inner, lanes);
-  if (job.is_backward) tiling.second = tiling.first;
-  if (job.is_transposed) tiling.second = staging_for(lines, tiling.rows, job.length, lanes);
-  tiling.split.held_bytes = (tiling.first.elements + tiling.second.elements) * size_of(job.dtype);
-  tiling.split.mail_bytes = mail_bytes_for(job, tiling.split, tiling.threads / tiling.team);
-  return tiling;
-}
 
 bool tuned_takes_transposed(Job job, const GpuInfo& gpu) {
   job.is_transposed = true;

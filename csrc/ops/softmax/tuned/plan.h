@@ -94,7 +94,7 @@ constexpr int kLongestShortColumn = 24;
 
 void softmax_of_short_columns(const Job& job, const Context& context);
 
-// All other lines: tiles.cu
+// All other lines: tiling.cu and tiles.cu
 
 // A tile of an array whose rows are `stride` long, as it lies in shared memory. The pitch keeps
 // each element's place within its 16-byte vector, so that whole vectors can be moved at any size.
@@ -117,6 +117,8 @@ struct Tiling {
   Staging first, second;
 };
 
+// Whether tiles take whole slabs, which they move as they lie.
+bool slab_fits_tile(const Job& job, const GpuInfo& gpu);
 Tiling tiling_for(const Job& job, const GpuInfo& gpu);
 void softmax_of_tiles(const Job& job, const Tiling& tiling, const Context& context);
 

@@ -121,8 +121,9 @@ __device__ __forceinline__ void fetch_misaligned(T* shared, const T* global) {
 template <class T>
 __device__ __forceinline__ void copy_last_vector(T* shared, const T* array, int64_t first,
                                                  int64_t count) {
-#pragma unroll 1
-  for (int64_t at = first; at < count; ++at) *shared++ = array[at];
+  VectorOf<T> vector;
+  vector.fill([&](int lane) { return array[min(first + lane, count - 1)]; });
+  vector.store(shared);
 }
 
 // Starts copying vectors to shared memory, for this thread's own use after await_fetches().
