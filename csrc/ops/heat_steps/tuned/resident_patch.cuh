@@ -44,12 +44,12 @@ class ResidentPatch {
     });
   }
 
-  __device__ __forceinline__ Cells& cells() { return cells_; }
-
-  // All warps of the block call this. Each shows its first and last rows in `rim`, two rows of
-  // shared memory between those of its neighbours, or by turns in another such, `spare` further on.
-  template <bool kInnerMiddle>
-  __device__ __forceinline__ void take_steps(int steps, CellBits inner, F* rim, int spare) {
+  // All warps of the block call this alike. Each shows its first and last rows in `rim`, two rows
+  // of shared memory between those of its neighbours, or by turns in another such, `spare` further
+  // on. After every `period` steps, trade(number, cells) renews the halo.
+  template <bool kInnerMiddle, class Trade>
+  __device__ __forceinline__ void take_steps(int steps, int period, CellBits inner, F* rim,
+                                             int spare, const Trade& trade) {
     const auto is_inner_cell = [&](int r, int c) {
       if constexpr (!kInnerMiddle) return inner.holds(r, c);
       const bool in_row = (r > 0 && r < kRows - 1) || has_bit(inner.rows, r);
@@ -63,16 +63,21 @@ class ResidentPatch {
       ring[r][c] = cells_[r][c];
       cells_[r][c] = handed_on(kDirection, cells_[r][c], is_inner_cell(r, c));
     });
-    show(rim);
-#pragma unroll 1
-    for (int to_go = steps; to_go > 0; --to_go) {
-      for_each_sum(rim, [&](int r, int c, F sum) {
-        ring[r][c] = next_from_sum(kDirection, sum, ring[r][c], false);
-        cells_[r][c] = next_from_sum(Direction::kForward, sum, cells_[r][c], is_inner_cell(r, c));
-      });
-      rim += spare;
-      spare = -spare;
+    for (int number = 0;; ++number) {
       show(rim);
+#pragma unroll 1
+      for (int to_go = min(steps, period); to_go > 0; --to_go) {
+        for_each_sum(rim, [&](int r, int c, F sum) {
+          ring[r][c] = next_from_sum(kDirection, sum, ring[r][c], false);
+          cells_[r][c] = next_from_sum(Direction::kForward, sum, cells_[r][c], is_inner_cell(r, c));
+        });
+        rim += spare;
+        spare = -spare;
+        show(rim);
+      }
+      if (steps <= period) break;
+      steps -= period;
+      trade(number, cells_);
     }
     if constexpr (kDirection == Direction::kAdjoint) {
       for_each_cell([&](int r, int c) {
@@ -91,7 +96,7 @@ class ResidentPatch {
   __device__ __forceinline__ void show(F* rim) const {
     write_interleaved<kVector>(cells_[0], rim);
     write_interleaved<kVector>(cells_[kRows - 1], rim + kResidentWidth);
-    named_barrier_sync(1, blockDim.x);  // Warps may be in different copies of the loop.
+    __syncthreads();
   }
 
   // Calls use(r, c, the sum of that cell's neighbours), once no other sum needs the cell. So each

@@ -69,9 +69,8 @@ __global__ void __launch_bounds__(Patches::kMostWarps* kLanes, 1)
                                   owned_rows(0) & ~owned_rows(-1), owned_rows(1) & ~owned_rows(0));
   const CellBits inner{inner_rows(top, pass.height), lane_cells({}, {1, across.size - 1}).columns};
   using Cells = ResidentPatch<F, kDirection, kRows>;
-  // By way of a shuffle, the compiler knows that all lanes have the same answer.
-  const bool inner_middle = __shfl_sync(
-      kAllLanes, __all_sync(kAllLanes, Cells::has_inner_middle(inner) || column >= across.size), 0);
+  const bool inner_middle =
+      __syncthreads_and(Cells::has_inner_middle(inner) || column >= across.size) != 0;
 
   F* const shared = reinterpret_cast<F*>(dynamic_shared_memory());
   for (int i = threadIdx.x; i < 2 * buffer_cells(warps); i += blockDim.x) shared[i] = 0;
@@ -85,17 +84,12 @@ __global__ void __launch_bounds__(Patches::kMostWarps* kLanes, 1)
   });
   mailbox.open();
 
-  for (int to_go = job.steps, trade = 0;; ++trade) {
-    const int steps = min(to_go, job.plan.period);
-    if (inner_middle) {
-      patch.template take_steps<true>(steps, inner, rim, buffer_cells(warps));
-    } else {
-      patch.template take_steps<false>(steps, inner, rim, buffer_cells(warps));
-    }
-    to_go -= steps;
-    if (to_go == 0) break;
-    mailbox.trade(trade, patch.cells());
-  }
+  const auto take_steps = [&]<bool kInnerMiddle>() {
+    patch.template take_steps<kInnerMiddle>(
+        job.steps, job.plan.period, inner, rim, buffer_cells(warps),
+        [&](int number, auto& cells) { mailbox.trade(number, cells); });
+  };
+  inner_middle ? take_steps.template operator()<true>() : take_steps.template operator()<false>();
 
   release_next_kernel();
   with_stored_type<F>(pass.to_type, [&]<class T>(T) {
