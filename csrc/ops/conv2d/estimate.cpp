@@ -199,7 +199,7 @@ double portable_correlate(const Pass& pass) {
 }  // namespace
 
 bool is_worth_estimating(const Problem& problem, const GpuInfo& gpu) {
-  constexpr int kFewestMultiprocessors = 64, kFewestElements = 1 << 16;
+  constexpr int kFewestMultiprocessors = 64, kFewestElements = 1 << 13;
   const int64_t pixels = problem.input.n * problem.conv_height * problem.conv_width;
   const int64_t weights = problem.input.c / problem.groups * problem.out_channels * problem.kernel *
                           problem.kernel_width;

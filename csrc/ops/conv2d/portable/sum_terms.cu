@@ -2,6 +2,7 @@
 //
 // Bottleneck: latency, when few sums have many terms. Then several threads share each sum.
 #include <algorithm>
+#include <numeric>
 
 #include "core/element.cuh"
 #include "core/launch.cuh"
@@ -11,12 +12,14 @@ namespace tno::conv2d::portable {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kQuad = 4;
+constexpr int kQuad = 4, kSectorQuads = 2;
 constexpr int kMostSharers = 64, kTermsInFlight = 8;
 
 struct Job {
   Terms terms;
-  Divisor quads_per_tap{1}, width{1}, height{1};
+  // The digits of a thread's position: a run of quads, the tap, and the tap's runs.
+  Divisor run{1}, width{1}, height{1}, runs{1};
+  int run_quads;
   uint32_t quads, blocks;
   int sharers;
 };
@@ -30,15 +33,24 @@ __device__ __forceinline__ void add_to(float4& sum, const float4& term) {
   sum = make_float4(sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w);
 }
 
-__device__ __forceinline__ void store_quad(const Job& job, uint32_t quad, const float4& sum) {
-  const View4& total = job.terms.total;
-  const uint32_t c = job.quads_per_tap.split(quad) * kQuad;
-  const uint32_t w = job.width.split(quad);
-  const uint32_t h = job.height.split(quad);
+struct Quad {
+  uint32_t n, c, h, w;
+};
+
+__device__ __forceinline__ Quad quad_at(const Job& job, uint32_t position) {
+  const uint32_t own = job.run.split(position);
+  const uint32_t w = job.width.split(position), h = job.height.split(position);
+  const uint32_t c = (job.runs.split(position) * job.run_quads + own) * kQuad;
+  return {position, c, h, w};
+}
+
+__device__ __forceinline__ void store_quad(const View4& total, const Quad& quad,
+                                           const float4& sum) {
+  const auto [n, c, h, w] = quad;
   const float values[kQuad] = {sum.x, sum.y, sum.z, sum.w};
 #pragma unroll
   for (int i = 0; i < kQuad; ++i) {
-    if (c + i < total.size.c) store_any(total, total.offset(quad, c + i, h, w), values[i]);
+    if (c + i < total.size.c) store_any(total, total.offset(n, c + i, h, w), values[i]);
   }
 }
 
@@ -47,12 +59,17 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ P
   const bool first = blockIdx.x < p.jobs[0].blocks;
   const Job& job = p.jobs[first ? 0 : 1];
   const unsigned width = kThreads / job.sharers;
-  const uint32_t quad = (blockIdx.x - (first ? 0 : p.jobs[0].blocks)) * width + threadIdx.x % width;
+  const uint32_t position =
+      (blockIdx.x - (first ? 0 : p.jobs[0].blocks)) * width + threadIdx.x % width;
+  const Quad quad = quad_at(job, position);
+  const View4& total = job.terms.total;
+  const int64_t tap = (quad.n * total.size.h + quad.h) * total.size.w + quad.w;
   await_data(p.ready);
 
   float4 sum{};
-  const float4* const terms = reinterpret_cast<const float4*>(job.terms.data) + quad;
-  const int count = quad < job.quads ? job.terms.count : 0;
+  const float4* const terms =
+      reinterpret_cast<const float4*>(job.terms.data + tap * job.terms.channels + quad.c);
+  const int count = position < job.quads ? job.terms.count : 0;
   for (int term = static_cast<int>(threadIdx.x / width); term < count;) {
     float4 loaded[kTermsInFlight];
 #pragma unroll
@@ -68,7 +85,7 @@ __global__ void __launch_bounds__(kThreads) sum_kernel(const __grid_constant__ P
     __syncthreads();
     if (threadIdx.x < half) add_to(sum, shares[threadIdx.x + half]);
   }
-  if (threadIdx.x < width && quad < job.quads) store_quad(job, quad, sum);
+  if (threadIdx.x < width && position < job.quads) store_quad(total, quad, sum);
   // One block's wait keeps the stream's order; the others make room.
   if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
   release_next_kernel();
@@ -79,10 +96,16 @@ Job job_for(const Terms& terms) {
   int sharers = 1;
   while (sharers < kMostSharers && sharers * kTermsInFlight < terms.count) sharers *= 2;
   const auto quads = static_cast<uint32_t>(terms.size() / kQuad);
+  // With few terms the stores matter most, and in NCHW they run along the taps.
+  const int per_tap = terms.channels / kQuad;
+  const bool by_taps = sharers == 1 && is_planar(terms.total);
+  const int run = by_taps ? std::gcd(per_tap, kSectorQuads) : per_tap;
   return {terms,
-          Divisor(terms.channels / kQuad),
+          Divisor(run),
           Divisor(terms.total.size.w),
           Divisor(terms.total.size.h),
+          Divisor(per_tap / run),
+          run,
           quads,
           ceil_div(quads, kThreads / sharers),
           sharers};
