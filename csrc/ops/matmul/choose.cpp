@@ -38,7 +38,7 @@ Choice fastest(const Product& product, bool allow_tf32, double small_time, const
   const Plan tiles =
       gpu.capability == kHopper ? tiles::plan_product(product, allow_tf32, gpu) : Plan{};
   if (small_time < std::min(portable.time, tiles.time)) return kSmall;
-  if (tiles.time < portable.time) return {Family::kTiles, "tiles", tiles.tiling};
+  if (tiles.time < portable.time) return {Family::kTiles, "tiles", tiles.tiling, tiles.rest};
   return {Family::kPortable, "portable", portable.tiling};
 }
 

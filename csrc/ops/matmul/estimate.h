@@ -12,6 +12,7 @@ namespace tno::matmul {
 struct Plan {
   Tiling tiling{};
   double time = std::numeric_limits<double>::infinity();
+  Tiling rest{};
 
   void consider(const Plan& other) {
     if (other.time < time) *this = other;
@@ -43,7 +44,7 @@ inline double memory_time(const Product& product) {
 
 // Of one launch that aligns operands, given their padded bytes.
 inline double aligning_time(double bytes) {
-  constexpr double kAlignLaunch = 1.6;
+  constexpr double kAlignLaunch = 1.5;
   constexpr double kPerAlignedByte = 4.7e-7;
   if (bytes > kMostAlignedBytes) return std::numeric_limits<double>::infinity();
   return bytes == 0 ? 0 : kAlignLaunch + kPerAlignedByte * bytes;
@@ -51,15 +52,15 @@ inline double aligning_time(double bytes) {
 
 // The L2 cache is slow to take a sector that two writes share. Each row has so many such seams.
 inline double seams_time(const Product& product, double seams) {
-  constexpr double kPerSeam = 3.4e-5;
+  constexpr double kPerSeam = 8.6e-5;
   if (product.columns() * size_of(product.output.dtype) % kSectorBytes == 0) return 0;
   return kPerSeam * seams * static_cast<double>(product.batch() * product.rows());
 }
 
 inline double summing_time(const Product& product, const Tiling& tiling) {
   constexpr double kSumLaunch = 1.1;
-  constexpr double kPerTerm = 1.5e-6;
-  constexpr double kPerPart = 0.011;
+  constexpr double kPerTerm = 1.3e-6;
+  constexpr double kPerPart = 0.012;
   if (tiling.parts == 1) return 0;
   return kSumLaunch +
          (kPerPart + kPerTerm * static_cast<double>(product.output.numel())) * tiling.parts;

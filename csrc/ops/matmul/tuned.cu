@@ -65,8 +65,8 @@ void sum_parts(const View4& first, int64_t parts, const View4& output, const Con
 }
 
 void tuned(const Product& product, const Choice& choice, bool allow_tf32, const Context& context) {
-  const auto& [family, name, tiling] = choice;
-  if (family == Family::kTiles) return multiply_tiles(product, tiling, allow_tf32, context);
+  const auto& [family, name, tiling, rest] = choice;
+  if (family == Family::kTiles) return multiply_tiles(product, choice, allow_tf32, context);
   if (family == Family::kPortable) return multiply_portable(product, tiling, allow_tf32, context);
   if (family == Family::kVector) return multiply_vector(product, context);
   if (family == Family::kOuter) return multiply_outer(product, context);

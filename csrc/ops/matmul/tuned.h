@@ -15,6 +15,7 @@ struct Choice {
   Family family;
   const char* text;  // The family's name, or why there is none.
   Tiling tiling;     // Of the last two families.
+  Tiling rest;       // If it has jobs, they are the rows or the columns that the first leaves out.
 };
 
 // The same product with as much of the batch as the strides allow counted as rows of one matrix.
@@ -61,7 +62,7 @@ void multiply_vector(const Product& product, const Context& context);
 void multiply_outer(const Product& product, const Context& context);
 void multiply_portable(const Product& product, const Tiling& tiling, bool allow_tf32,
                        const Context& context);
-void multiply_tiles(const Product& product, const Tiling& tiling, bool allow_tf32,
+void multiply_tiles(const Product& product, const Choice& choice, bool allow_tf32,
                     const Context& context);
 
 }  // namespace tno::matmul

@@ -1,6 +1,7 @@
 // Runs tuned matrix products on whole numbers, and demands the exact result rounded once.
 // matmul_cases.txt lists the keys of a case.
 #include <algorithm>
+#include <array>
 #include <iostream>
 #include <random>
 
@@ -57,6 +58,22 @@ class Operand {
   Tensor tensor_;
 };
 
+// `rest` is the rows, or else the columns, that are left to a second launch.
+matmul::Choice tiles_of(matmul::Extent extent, int height, int width, int overlap,
+                        const matmul::Casting& casting, const std::array<int, 2>& rest) {
+  matmul::Choice choice{matmul::Family::kTiles, "tiles"};
+  if (const auto [rows, columns] = rest; rows + columns > 0) {
+    const matmul::Extent left{1, rows > 0 ? rows : extent.rows,
+                              columns > 0 ? columns : extent.columns, extent.slices};
+    choice.rest = matmul::cut(left, height, matmul::tiles::kWidthStep, extent.slices);
+    extent.rows -= rows;
+    extent.columns -= columns;
+  }
+  choice.tiling = matmul::cut(extent, height, width, extent.slices, overlap);
+  choice.tiling.casting = choice.rest.casting = casting;
+  return choice;
+}
+
 // Returns the family that ran.
 const char* run(const std::string& line) {
   Words words(line);
@@ -76,6 +93,7 @@ const char* run(const std::string& line) {
   const matmul::Casting casting{words.named("swapped", kSwitches, false),
                                 words.named("rows_in_words", kSwitches, false),
                                 words.named("columns_in_words", kSwitches, false)};
+  const std::array rest{words.number("rest_rows", 0), words.number("rest_columns", 0)};
   const int groups = words.number("groups", 1);
   const GpuInfo gpu = parse_gpu(words);
   words.require_all_taken();
@@ -88,12 +106,9 @@ const char* run(const std::string& line) {
   matmul::Extent extent = matmul::extent_of(product);
   if (casting.swapped) std::swap(extent.rows, extent.columns);
   if (family == "tiles") {
-    choice = {matmul::Family::kTiles, "tiles",
-              matmul::tiles::plan_product(product, allow_tf32, gpu).tiling};
-    if (height > 0) {
-      choice.tiling = matmul::cut(extent, height, width, extent.slices, overlap);
-      choice.tiling.casting = casting;
-    }
+    const matmul::Plan plan = matmul::tiles::plan_product(product, allow_tf32, gpu);
+    choice = {matmul::Family::kTiles, "tiles", plan.tiling, plan.rest};
+    if (height > 0) choice = tiles_of(extent, height, width, overlap, casting, rest);
   } else if (family == "small" && gpu.capability == 90) {
     choice = {matmul::Family::kSmall, "small"};
   } else if (family == "portable" && height > 0) {

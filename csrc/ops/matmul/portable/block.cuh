@@ -27,6 +27,7 @@ class Block {
     return p_.steps < kSlices ? multiply<true>() : multiply<false>();
   }
 
+  // A shallow product needs no ring, and skips the steps that would multiply only zeros.
   template <bool IsShallow>
   __device__ __forceinline__ bool multiply() const {
     Sums<Shape> sums;

@@ -2,8 +2,9 @@
 //
 // Bottleneck: for large products the tensor cores; for the small, batched and skinny ones that
 // Hopper also sends here, latency. Tiles go down to 32 x 32 and several blocks share a
-// multiprocessor, so such products still fill the GPU with loads. An operand is read where it lies,
-// in either order and at any alignment, so most products take one launch.
+// multiprocessor, so such products still fill the GPU with loads. Where the tiles are too few for
+// that, several groups of warps share a tile's depth. An operand is read where it lies, in either
+// order and at any alignment, so most products take one launch.
 #include "ops/matmul/portable/block.cuh"
 #include "ops/matmul/repack.h"
 
@@ -16,7 +17,7 @@ template <class T, bool Strict, Shape S>
 using TileOf = BlockTile<T, Strict, S.height, S.width, S.warps_across, S.stages>;
 
 template <class BlockShape, bool InChunks, int Groups>
-__global__ void __launch_bounds__(Groups* kThreads, 1)
+__global__ void __launch_bounds__((Groups * kThreads), 1)
     portable_tiles(const __grid_constant__ Params p) {
   const Block<BlockShape, InChunks> block(p, blockIdx.x);
   await_previous_kernel();

@@ -16,26 +16,28 @@ class Estimate {
 
   // A multiprocessor is held up either by its blocks' instructions, or by each block's latency.
   double operator()(const Shape& shape, const Tiling& tiling) const {
-    constexpr double kLaunch = 1.7;
-    constexpr double kPerBlock = 0.042;
-    constexpr double kPerRaggedBlock = 0.041;
-    constexpr double kPerOutput = 3.8e-5;
-    constexpr double kPerRaggedOutput = 5.8e-5;
-    constexpr double kBlockLatency = 4.5e-3;
-    constexpr double kLoadLatency = 0.9;
-    constexpr double kHalvesLatency = 0.94;
-    constexpr double kWordsLatency = 1.3;
-    constexpr double kLoneBlockSlowdown = 1.5;
+    constexpr double kLaunch = 1.8;
+    constexpr double kPerBlock = 2.6e-3;
+    constexpr double kPerRaggedBlock = 0.016;
+    constexpr double kPerOutput = 4.1e-5;
+    constexpr double kPerRaggedOutput = 6.4e-5;
+    constexpr double kPerStrictOutput = 6.9e-5;
+    constexpr double kBlockLatency = 5.3e-3;
+    constexpr double kLoadLatency = 1.2;
+    constexpr double kHalvesLatency = 0.93;
+    constexpr double kWordsLatency = 1.2;
+    constexpr double kLoneBlockSlowdown = 1.1;
     const bool copies = shape.ragged_blocks == 0;
     const Access access = copies ? Access::kChunks : std::max(rows_.access, columns_.access);
     const int outputs =
         static_cast<int>(std::min<int64_t>(product_.rows(), shape.height)) * shape.width;
-    constexpr double kPerGroupOutput = 9.5e-5;
+    constexpr double kPerGroupOutput = 1.4e-4;
     const int groups = tiling.groups;
     const double work =
         groups * (access == Access::kChunks ? kPerBlock : kPerRaggedBlock) +
         tiling.part_slices * slice_time(shape) + (groups - 1) * outputs * kPerGroupOutput +
-        outputs * (has_aligned_rows(product_.output) ? kPerOutput : kPerRaggedOutput);
+        outputs * (has_aligned_rows(product_.output) ? kPerOutput : kPerRaggedOutput) +
+        (strict_ ? outputs * kPerStrictOutput : 0);
     const double wait =
         access == Access::kHalves
             ? kHalvesLatency
@@ -49,14 +51,20 @@ class Estimate {
     const double busy = overlapped(static_cast<double>(share) * work,
                                    static_cast<double>(ceil_div(share, at_once)) * latency);
     // DRAM is slower to give short or unaligned pieces, and blocks are slower to ask for them.
-    constexpr double kChunksMemory = 1;
-    constexpr double kRaggedMemory = 1.3;
-    constexpr double kPerLoneBlockMemory = 0.13;
+    constexpr double kChunksMemory = 1.1;
+    constexpr double kRaggedMemory = 1.2;
+    constexpr double kPerLoneBlockMemory = 0.089;
     const double memory = (access == Access::kChunks ? kChunksMemory : kRaggedMemory) +
                           kPerLoneBlockMemory / static_cast<double>(share);
-    return kLaunch + (copies ? aligning_time(copied(rows_) + copied(columns_)) : 0) +
-           overlapped(busy,
-                      memory * memory_time(product_) + seams_time(product_, tiling.column_tiles)) +
+    // Longer code takes longer to fetch.
+    constexpr double kRaggedLaunch = 0.018;
+    constexpr double kStrictLaunch = 0.084;
+    constexpr double kSeamsPerTile = 0.17;
+    return kLaunch + (access == Access::kChunks ? 0 : kRaggedLaunch) +
+           (strict_ ? kStrictLaunch : 0) +
+           (copies ? aligning_time(copied(rows_) + copied(columns_)) : 0) +
+           overlapped(busy, memory * memory_time(product_) +
+                                seams_time(product_, kSeamsPerTile * tiling.column_tiles)) +
            summing_time(product_, tiling);
   }
 
@@ -73,29 +81,33 @@ class Estimate {
   }
 
   double slice_time(const Shape& shape) const {
-    constexpr double kPerHalfSum = 2.6e-5;
-    constexpr double kPerTf32Sum = 3.0e-5;
-    constexpr double kPerStrictSum = 9.9e-5;
+    constexpr double kPerHalfSum = 3.2e-5;
+    constexpr double kPerTf32Sum = 3.6e-5;
+    constexpr double kPerStrictSum = 5.7e-5;
     const double per_sum = strict_                               ? kPerStrictSum
                            : product_.a.dtype == DType::kFloat32 ? kPerTf32Sum
                                                                  : kPerHalfSum;
-    constexpr double kPerSlice = 0.11;
-    const double filled = std::min(
-        static_cast<double>(product_.depth()) * size_of(product_.a.dtype) / kSliceBytes + 0.1, 1.0);
+    constexpr double kPerSlice = 0.096;
+    constexpr double kFixedShare = 0.096;
+    const double bytes = static_cast<double>(product_.depth()) * size_of(product_.a.dtype);
+    const double filled = std::min(kFixedShare + bytes / kSliceBytes, 1.0);
     return kPerSlice + filled * per_sum * shape.height * shape.width +
            shape.height * line_time(rows_, shape) + shape.width * line_time(columns_, shape);
   }
 
   double line_time(const Operand& operand, const Shape& shape) const {
-    constexpr double kInChunks = 7.5e-4;
-    constexpr double kInWords = 2.0e-3;
-    constexpr double kInHalves = 4.7e-3;
-    constexpr double kToSplit = 9.7e-4;
-    constexpr double kToTurn = 4.3e-5;
+    constexpr double kInChunks = 1.1e-3;
+    constexpr double kInWords = 2.3e-3;
+    constexpr double kInHalves = 4.8e-3;
+    constexpr double kToSplit = 1.6e-3;
+    constexpr double kToTurn = 1.2e-5;
     const bool turns_floats = operand.turned && operand.view.dtype == DType::kFloat32;
     const double handling = (strict_ ? kToSplit : 0) + (turns_floats ? kToTurn : 0);
     if (shape.ragged_blocks == 0 || operand.access == Access::kChunks) return handling + kInChunks;
-    return handling + (operand.access == Access::kWords ? kInWords : kInHalves);
+    constexpr double kShortOfRegisters = 1.8;
+    const bool spills = shape.height != shape.width && operand.view.dtype != DType::kFloat32;
+    return handling + (operand.access == Access::kWords ? kInWords : kInHalves) *
+                          (spills ? kShortOfRegisters : 1);
   }
 
   const Product& product_;
@@ -112,7 +124,7 @@ Operand describe(const View4& lines_by_depth) {
   const auto moves_bytes = [&](int bytes) { return moves_by(view, bytes / size_of(view.dtype)); };
   Access access = moves_bytes(sizeof(uint32_t)) ? Access::kWords : Access::kHalves;
   if (moves_bytes(kVectorBytes)) access = Access::kChunks;
-  constexpr int64_t kSmallBytes = 32 * 1024;
+  constexpr int64_t kSmallBytes = int64_t{32} * 1024, kNarrowLines = 32;
   const bool is_small = view.size.h * view.size.w * size_of(view.dtype) <= kSmallBytes;
   return {view, turned, access, is_small || lines_by_depth.size.h <= kNarrowLines};
 }

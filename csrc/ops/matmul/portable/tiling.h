@@ -11,13 +11,11 @@ namespace tno::matmul::portable {
 // The most that one copy can take from an operand: 16 bytes, 4, or 2.
 enum class Access : uint8_t { kChunks, kWords, kHalves };
 
-constexpr int kNarrowLines = 32;
-
 struct Operand {
   View4 view;  // With the smaller stride last: lines by depth, or if turned, depth by lines.
   bool turned;
   Access access;
-  // Then every block reads the same few lines. Without the L1 cache they would queue for them.
+  // Whether every block reads the same few bytes. Without the L1 cache they would queue for them.
   bool is_reread;
 };
 
@@ -25,7 +23,8 @@ Operand describe(const View4& lines_by_depth);
 
 struct Shape {
   int height, width, warps_across, stages;
-  // The blocks that a multiprocessor has registers for, if both operands come in chunks and if not.
+  // The groups of warps, in one block or several, that a multiprocessor has registers for: if both
+  // operands come in chunks, and if not.
   int blocks, ragged_blocks;
 };
 

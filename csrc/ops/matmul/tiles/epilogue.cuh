@@ -88,20 +88,22 @@ class Outbox {
     }
   }
 
-  // A piece holds a run of each of the warp's rows, or of half of them. Runs meet at the boundaries
-  // of sectors: within a tile always, and between tiles if those overlap. Short rows follow each
-  // other as in the output, which makes them one run.
+  // A piece holds a run of each of the warp's rows, or if long of half of them. Runs meet at the
+  // boundaries of sectors: within a tile always, and between tiles if those overlap. Short rows
+  // follow each other as in the output, which makes them one run.
   template <class T>
   __device__ __forceinline__ void store_runs(const Sums& sums, const Dims4& corner) {
     constexpr int kSector = kSectorBytes / sizeof(T);
-    constexpr int kColumns = longest_run(Width, sizeof(T));
+    constexpr int kColumns =
+        Width * sizeof(T) <= 512 ? Width : 96;  // What the outbox has room for.
     constexpr int kHeld = std::min(kColumns + kSector, Width), kPitch = kHeld + Vector<T>::kSize;
-    constexpr int kRows = kWarpRows * kPitch * sizeof(T) <= kWarpBytes ? kWarpRows : kWarpRows / 2;
+    constexpr int kRows = kColumns * sizeof(T) <= 256 ? kWarpRows : kWarpRows / 2;
     constexpr int kTeam = kWarpThreads / kRows;
     const View4& output = p_.output;
     const int rows = static_cast<int>(output.size.h - corner.h);
     const int columns = static_cast<int>(output.size.w - corner.w);
-    const bool overlaps = p_.jobs.overlap() != 0, is_one_run = output.size.w <= kColumns;
+    const bool overlaps = p_.jobs.overlap() != 0,
+               is_one_run = output.stride.h == columns && columns <= kColumns;
     T* const start = &output.at<T>(corner.n, corner.c, corner.h, corner.w);
     // A row lies as far beyond a multiple of 16 bytes in a piece as in the output.
     const auto place_of = [&](int row) {

@@ -30,11 +30,10 @@ struct SplitSlice {
 #pragma unroll
     for (int i = 0; i < Count; ++i) of_row[i % 2].note(values[i]);
     const int rows = p.rows.lines - tile.row - first_row();
-    // The lanes look at a line of each band that the tile touches.
-    const int line = min(lane_index() * kBandRows, min(p.columns.lines - tile.column, Width) - 1);
-    const bool stayed_whole = word(Width, offset_of_value(true, line, 0)) == kUnsplit;
+    const int band = lane_index() * kBandRows % Width;
+    const bool stayed_whole = word(Width + band, 0) == kUnsplit;
     const bool in_rows = (rows > 0 && of_row[0].seen()) || (rows > 8 && of_row[1].seen());
-    return __any_sync(~0U, in_rows || stayed_whole);
+    return __any_sync(~0U, in_rows || (stayed_whole && tile.column + band < p.columns.lines));
   }
 
   __device__ __forceinline__ void multiply_plainly(float (&sums)[Width / 2]) const {

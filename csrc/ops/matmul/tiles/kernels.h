@@ -13,6 +13,7 @@ struct Job {
   Tiling tiling;
   View4 rows, columns;
   View4 output;  // The first part.
+  Ready ready = Ready::kAfterPrevious;
 };
 
 void multiply_half(const Job& job, const Context& context);

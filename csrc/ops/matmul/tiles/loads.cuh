@@ -56,21 +56,25 @@ __device__ __forceinline__ void load_stage(const Params& p, const Stages& stages
   }
 }
 
-__device__ __forceinline__ int loading_warp() {
-  return static_cast<int>(threadIdx.x) / kWarpThreads % kWarpsPerGroup;
+__device__ __forceinline__ unsigned loading_warp() {
+  return threadIdx.x / kWarpThreads % kWarpsPerGroup;
 }
 
+// A small tile's slice takes longer to ask for than to multiply, so several warps own them in turn.
+// With a large tile that would only delay the first slice.
+template <Mode M, int Width>
+constexpr unsigned kOwners = M == Mode::kHalf && Width <= 128 ? 256 / Width : 1;
+
 // Calls fill(at, tile, slice, is_own) for each slice of the block's tiles, and returns the next
-// place. A small tile's slice takes longer to ask for than to multiply, so the warps own them in
-// turn. There are at least as many stages, so that no warp can fall a whole lap behind.
-template <class Fill>
+// place. There are as many stages as owners or more, so no owner can fall a whole lap behind.
+template <unsigned Owners, class Fill>
 __device__ __forceinline__ RingCursor for_each_slice(const Params& p, const Fill& fill) {
   RingCursor at{p.stages};
-  unsigned turn = kWarpsPerGroup - loading_warp();
+  unsigned turn = 0;
   for_each_tile(p, [&](const Tile& tile) {
 #pragma unroll 1
     for (int slice = tile.first_slice; slice < tile.first_slice + tile.slices; ++slice) {
-      fill(at, tile, slice, turn++ % kWarpsPerGroup == 0);
+      fill(at, tile, slice, turn++ % Owners == loading_warp());
       at.advance();
     }
   });
@@ -80,8 +84,9 @@ __device__ __forceinline__ RingCursor for_each_slice(const Params& p, const Fill
 // Called by one thread of each loading warp.
 template <Mode M, int Width>
 __device__ __forceinline__ void load_tiles(const Params& p, const Stages& stages) {
-  RingCursor at =
-      for_each_slice(p, [&](const RingCursor& next, const Tile& tile, int slice, bool is_own) {
+  if (loading_warp() >= kOwners<M, Width>) return;
+  RingCursor at = for_each_slice<kOwners<M, Width>>(
+      p, [&](const RingCursor& next, const Tile& tile, int slice, bool is_own) {
         if (is_own) load_stage<M, Width>(p, stages, next, tile, slice);
       });
   // The barriers must outlive the other block's last arrivals.
@@ -97,7 +102,7 @@ __device__ __forceinline__ void copy_words(unsigned char* to, const Operand& ope
   constexpr int kDepth = slice_depth(M), kElement = kSliceBytes / kDepth, kWordBytes = 4;
   if (!operand.in_words) return;
   const View4& view = operand.view;
-  const int first_row = loading_warp();
+  const auto first_row = static_cast<int>(loading_warp());
   const int byte = lane_index() * kWordBytes;
   const int64_t step = kWarpsPerGroup * kElement * view.stride.h;
 #pragma unroll 1
@@ -131,23 +136,24 @@ __device__ __forceinline__ void copy_tiles(const Params& p, const Stages& stages
     __syncwarp();
     if (lane_index() == 0) stages.ring.filled(oldest.slot).arrive();
     oldest.advance();
-    --unreported;
   };
-  for_each_slice(p, [&](const RingCursor& at, const Tile& tile, int slice, bool is_own) {
-    if (is_own && lane_index() == 0) load_stage<M, Width>(p, stages, at, tile, slice);
-    __syncwarp();
-    stages.ring.emptied(at.slot).wait(at.lap ^ 1);
-    unsigned char* const stage = stages.first + at.slot * kStageBytes<M, Width>;
-    copy_words<M>(stage, p.rows, tile, tile.row, slice);
-    if constexpr (M == Mode::kHalf) {
-      copy_words<M>(stage + kRowOperandBytes, p.columns, tile, tile.column, slice);
-    }
-    commit_copies();
-    await_copies<kLag>();
-    if (++unreported > kLag) report();
-  });
+  for_each_slice<kOwners<M, Width>>(
+      p, [&](const RingCursor& at, const Tile& tile, int slice, bool is_own) {
+        if (is_own && lane_index() == 0) load_stage<M, Width>(p, stages, at, tile, slice);
+        __syncwarp();
+        stages.ring.emptied(at.slot).wait(at.lap ^ 1);
+        unsigned char* const stage = stages.first + at.slot * kStageBytes<M, Width>;
+        copy_words<M>(stage, p.rows, tile, tile.row, slice);
+        if constexpr (M == Mode::kHalf) {
+          copy_words<M>(stage + kRowOperandBytes, p.columns, tile, tile.column, slice);
+        }
+        commit_copies();
+        await_copies<kLag>();
+        if (unreported == kLag) return report();
+        ++unreported;
+      });
   await_copies<0>();
-  while (unreported > 0) report();
+  for (; unreported > 0; --unreported) report();
 }
 
 }  // namespace tno::matmul::tiles

@@ -30,13 +30,14 @@ __device__ __forceinline__ void run_block(const Params& p, const Multiply& multi
   }
   __syncthreads();
   if (p.paired) meet_pair();
-  await_previous_kernel();
+  await_data(p.ready);
   // Let in early, the blocks that add the parts would all crowd onto the few idle multiprocessors.
   if (p.jobs.parts() == 1) release_next_kernel();
 
   if (warp < kMultiplyingWarps) {
     raise_register_limit<is_split(M) ? 232 : 224>();
     if (M != Mode::kHalf || warp < multiplying_warps) multiply(stages, warp);
+    if (p.ready == Ready::kAlready && blockIdx.x + 1 == gridDim.x) await_previous_kernel();
   } else {
     lower_register_limit<is_split(M) ? 40 : 56>();
     if (stages.has_words) return copy_tiles<M, Width>(p, stages);
@@ -86,7 +87,8 @@ void launch_tiles(const Job& job, const Context& context) {
            .output = every_part(job.output, tiling),
            .jobs = Jobs(tiling, job.output.size),
            .stages = std::min(room / kStageBytes<M, Width>, kMaxStages),
-           .paired = blocks_per_tile(tiling) - 1};
+           .paired = blocks_per_tile(tiling) - 1,
+           .ready = job.ready};
   // Words in flight wait in the L1 cache, which has only what shared memory leaves.
   if (p.rows.in_words || p.columns.in_words) p.stages = kStagesInWords<Width>;
   p.output_is_mapped = is_loadable(p.output) && tiling.overlap == 0;

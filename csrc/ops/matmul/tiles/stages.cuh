@@ -42,6 +42,7 @@ struct Params {
   Jobs jobs;
   int stages;
   int paired;  // 1 or 0.
+  Ready ready;
 };
 
 template <Mode M, int Width>

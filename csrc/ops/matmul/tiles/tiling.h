@@ -29,6 +29,8 @@ constexpr int kTileRows = 128;
 inline int blocks_per_tile(const Tiling& tiling) { return ceil_div(tiling.height, kTileRows); }
 inline int rows_per_block(const Tiling& tiling) { return std::min(tiling.height, kTileRows); }
 
+constexpr int least_height(Mode mode) { return mode == Mode::kHalf ? kTileRows / 2 : kTileRows; }
+
 // One wgmma takes a step of a slice.
 constexpr int kStepBytes = 32;
 constexpr int kSteps = kSliceBytes / kStepBytes;
@@ -42,11 +44,6 @@ TNO_HOST_DEVICE constexpr int slice_depth(Mode mode) {
 TNO_HOST_DEVICE constexpr int max_width(Mode mode) { return is_split(mode) ? 128 : 256; }
 constexpr int kWidthStep = 64;
 
-// Results whose rows are not aligned leave a tile in runs of so many columns.
-TNO_HOST_DEVICE constexpr int longest_run(int width, int element_bytes) {
-  return width * element_bytes <= 512 ? width : 96;
-}
-
 // Whether the copy engine can take a view row by row.
 inline bool is_loadable(const View4& view) {
   return has_aligned_rows(view) && (view.size.h == 1 || view.stride.h != 0);
@@ -59,6 +56,8 @@ enum class Route : uint8_t {
   kAligned,   // By the copy engine, from a copy in the same order.
   kRepacked,  // Likewise, from a copy that is transposed or split.
 };
+
+constexpr bool is_copy(Route route) { return route >= Route::kAligned; }
 
 // The operands as lines by depth.
 struct Roles {
