@@ -107,21 +107,11 @@ struct Layout {
     for (int i = 0; i < kCount; ++i) at[i] += rest[i] * outer_stride[k];
   }
 
-  // Calls visit(lane, offset in operand k). More lanes at a time would take too many registers.
-  template <int kLanes, class Visit>
-  __device__ __forceinline__ void for_lanes(int k, uint32_t index, const Visit& visit) const {
-    constexpr int kTogether = std::min(kLanes, 2);
-#pragma unroll
-    for (int first = 0; first < kLanes; first += kTogether) {
-      uint32_t rows[kTogether], columns[kTogether];
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i)
-        columns[i] = walk.size[0].split(rows[i] = index + first + i);
-      find_rows(k, rows);
-#pragma unroll
-      for (int i = 0; i < kTogether; ++i)
-        visit(first + i, rows[i] + columns[i] * walk.stride[0][k]);
-    }
+  __device__ __forceinline__ uint32_t find(int k, uint32_t index) const {
+    const uint32_t column = walk.size[0].split(index);
+    uint32_t row[] = {index};
+    find_rows(k, row);
+    return row[0] + column * walk.stride[0][k];
   }
 };
 
@@ -155,12 +145,10 @@ __device__ __forceinline__ void gather_short_rows(const T* data, const Layout& l
 template <class T>
 __device__ __forceinline__ void gather(const T* data, const Layout& layout, int k, uint32_t index,
                                        const Rows& rows, int left, FullPack<T>& pack) {
-  constexpr int kLanes = Vector<T>::kSize;
+  constexpr int kLanes = Vector<T>::kSize, kLongRow = 512;
   const uint32_t step = layout.walk.stride[0][k];
   if (layout.access[k] == Access::kAnywhere) {
-    T values[kLanes];
-    layout.for_lanes<kLanes>(k, index, [&](int i, uint32_t at) { values[i] = data[at]; });
-    return pack.fill([&](int i) { return values[i]; });
+    return pack.fill([&](int i) { return data[layout.find(k, index + i)]; });
   }
   if (layout.access[k] == Access::kTwoPlanes) {
     return gather_short_rows(data, layout, k, index, rows.first, left, pack);
@@ -169,7 +157,10 @@ __device__ __forceinline__ void gather(const T* data, const Layout& layout, int 
     const T first = data[rows.first], last = data[rows.second];
     return pack.fill([&](int i) { return i < left ? first : last; });
   }
-  if (sizeof(T) == 2 && step == 1 && left >= 2 * kLanes && layout.row_length - left >= kLanes) {
+  // In a shorter row most warps would meet an end, and so take both paths.
+  const bool is_long = layout.row_length >= kLongRow;
+  if (sizeof(T) == 2 && step == 1 && is_long && left >= 2 * kLanes &&
+      layout.row_length - left >= kLanes) {
     return load_from_two_packs(data + rows.first, pack);
   }
   pack.fill([&](int i) { return data[(i < left ? rows.first : rows.second) + i * step]; });
@@ -179,10 +170,9 @@ template <class T>
 __device__ __forceinline__ void scatter(const FullPack<T>& pack, T* data, const Layout& layout,
                                         uint32_t index) {
   if (layout.access[0] == Access::kFlat) return pack.store(data + index);
-  if (layout.access[0] == Access::kAligned) {
-    return layout.for_lanes<1>(0, index, [&](int, uint32_t at) { pack.store_global(data + at); });
-  }
-  layout.for_lanes<Vector<T>::kSize>(0, index, [&](int i, uint32_t at) { data[at] = pack[i]; });
+  if (layout.access[0] == Access::kAligned) return pack.store_global(data + layout.find(0, index));
+#pragma unroll
+  for (int i = 0; i < Vector<T>::kSize; ++i) data[layout.find(0, index + i)] = pack[i];
 }
 
 template <class T, int kInputs, class Function>

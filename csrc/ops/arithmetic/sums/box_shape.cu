@@ -10,7 +10,7 @@
 namespace tno::arithmetic {
 namespace {
 
-constexpr int kLineBytes = 128;
+constexpr int kLineBytes = 128, kShortRowBytes = 64;
 constexpr int kMostClusterBits = 3, kMostClusterLeaders = 128;
 
 struct Wish {
@@ -18,8 +18,8 @@ struct Wish {
   int turns, threads;
 };
 
-constexpr Wish kWishes[] = {{128, 4, 256}, {32, 8, 256},  {128, 2, 256}, {128, 2, 512},
-                            {512, 8, 512}, {32, 32, 256}, {0, 8, 256}};
+constexpr Wish kWishes[] = {{128, 4, 256}, {32, 8, 256},  {128, 2, 256},  {128, 2, 512},
+                            {512, 8, 512}, {32, 32, 256}, {32, 128, 256}, {0, 8, 256}};
 
 bool allows_packs(const Sums& job) {
   const Map& map = job.map;
@@ -126,6 +126,8 @@ Boxes choose_boxes(const Sums& job, const GpuInfo& gpu) {
     least = cost;
   };
   for (const Wish& wish : kWishes) {
+    // Threads far apart, each with a piece of a sector, are much slower than the model knows.
+    if (wish.run_bytes == 0 && job.map.size[0] * size_of(job.map.dtype) > kShortRowBytes) continue;
     const Boxes boxes = grow(single, job, wish);
     const int64_t turns = boxes.count[boxes.along];
     const int64_t to_fill = resident_blocks(gpu, boxes.threads) / boxes.blocks;

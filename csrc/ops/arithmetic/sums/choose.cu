@@ -41,14 +41,20 @@ std::optional<DenseSums> as_dense(const Sums& job) {
                    .inner = inner};
 }
 
-// Where rows are whole packs, boxes are best. Otherwise they load single elements, which suits only
-// a small job, and other kernels read aligned packs across the rows' ends.
+bool has_short_rows(const DenseSums& job) { return job.inner < 2U * lanes_of(job.dtype); }
+
+// Where rows are whole packs, boxes are best, unless the rows are very short. Otherwise they load
+// single elements, which suits only a small job, and other kernels read aligned packs across the
+// rows' ends.
 bool suits_rows(const DenseSums& job, const GpuInfo& gpu) {
-  constexpr uint32_t kLongPlane = 128, kWarpsRowBytes = 512, kBlocksRowBytes = 8192;
+  constexpr uint32_t kShortRow = 32, kLongPlane = 128, kWarpsRowBytes = 512, kBlocksRowBytes = 8192;
   const uint32_t lanes = lanes_of(job.dtype);
   if (job.batches > 1 || job.inner == 1) return false;
   const bool is_large = job.count >= large_job(gpu);
-  if (job.inner % lanes == 0) return job.outer == 1 && job.inner <= 2 * lanes && is_large;
+  if (job.inner % lanes == 0) return job.outer == 1 && job.inner < kShortRow && is_large;
+  // Short rows wait twice for memory to make products, which is too long for a tiny job.
+  const bool is_tiny = job.count < large_job(gpu) / 32;
+  if (has_short_rows(job) && job.products != nullptr && is_tiny) return false;
   const bool are_many = job.channels >= static_cast<uint32_t>(gpu.multiprocessors);
   const uint32_t most_bytes = are_many ? kBlocksRowBytes : kWarpsRowBytes;
   if (job.outer == 1 && job.inner * size_of(job.dtype) <= most_bytes) return true;
@@ -75,8 +81,7 @@ bool suits_columns(const DenseSums& job, const GpuInfo& gpu) {
 
 std::optional<PartialSums> try_dense_sums(const DenseSums& job, const Context& context) {
   if (suits_rows(job, context.gpu)) {
-    const bool is_short = job.inner < 2U * lanes_of(job.dtype);
-    return is_short ? short_row_sums(job, context) : row_sums(job, context);
+    return has_short_rows(job) ? short_row_sums(job, context) : row_sums(job, context);
   }
   if (suits_short_columns(job, context.gpu)) return short_column_sums(job, context);
   return suits_columns(job, context.gpu) ? try_column_sums(job, context) : std::nullopt;
