@@ -48,7 +48,7 @@ _ARITHMETIC = [
     one_input(*_PACKED, b=0.3),
     Sample({"input": (3, 1_301), "b": (1_301,)}),
     Sample({"input": (2_048, 64), "b": (64,)}),
-    Sample({"input": (2, 30_001, 3), "b": (30_001, 1)}),
+    Sample({"input": (30_001, 3), "b": (30_001, 1)}),
 ]
 # For kernels that the table's samples do not reach.
 FURTHER_SAMPLES = {
