@@ -120,24 +120,29 @@ void share_among_warps(const Job& job, const GpuInfo& gpu, int shifts, Columns& 
   const int64_t vector_bytes = line_bytes(job) * lanes;
   const int64_t most_bytes =
       int64_t{most_parts_on_chip(gpu)} * (gpu.shared_bytes_per_block - 5 * kReservedBytes);
-  int block_bytes = kUsualBytes;
+  int64_t block_bytes = bytes_per_block(job, gpu, kUsualBytes);
   if (job.is_transposed) {
     columns.across = kLineVectors;
   } else if (job.inner % (2 * lanes) != 0 && job.inner >= kLineVectors * lanes) {
-    // Tiles share the sectors at their sides, so they are wide. Merging limits 16-bit types sooner.
-    const int wide_bytes = (size_of(job.dtype) == 2 ? 64 : 256) * kKilobyte;
-    columns.across = kWarp * vector_bytes <= wide_bytes ? kWarp : kWarp / 2;
+    // Tiles share the sectors at their sides, so they are wide. That takes a warp for each lane,
+    // which should have several rows.
+    const int64_t least_bytes = int64_t{4} * kKilobyte * lanes;
+    block_bytes =
+        std::min<int64_t>(std::max(bytes_per_block(job, gpu, 2 * kUsualBytes), least_bytes),
+                          gpu.shared_bytes_per_block / 2);
+    columns.across = kWarp * vector_bytes <= block_bytes ? kWarp : kWarp / 2;
     if (shifts == 1 && columns.across * vector_bytes > most_bytes) columns.across = kLineVectors;
-    block_bytes = std::min(2 * kUsualBytes, gpu.shared_bytes_per_block / 2);
   } else {
-    // Half a cache line across beats reading twice.
-    const int64_t bytes = kLineVectors * vector_bytes;
-    columns.across =
-        bytes > most_bytes && bytes / 2 <= most_bytes ? kLineVectors / 2 : kLineVectors;
+    // Half a cache line across beats reading twice, and a few rounds of large blocks.
+    const int64_t bytes = kLineVectors * vector_bytes, most_parts = most_parts_on_chip(gpu);
+    const int64_t blocks = job.lines() / lanes / kLineVectors * most_parts;
+    const bool are_few =
+        bytes > most_parts * kUsualBytes && blocks <= int64_t{2} * gpu.multiprocessors;
+    const bool halves = (are_few || bytes > most_bytes) && bytes / 2 <= most_bytes;
+    columns.across = halves ? kLineVectors / 2 : kLineVectors;
   }
   const int64_t bytes = columns.across * vector_bytes;
-  columns.split =
-      split_for(bytes, bytes_per_block(job, gpu, block_bytes), bytes <= most_bytes, gpu);
+  columns.split = split_for(bytes, block_bytes, bytes <= most_bytes, gpu);
   // There is a thread to merge each line, and a transposed square takes two warps.
   const auto warps = static_cast<int>(std::clamp<int64_t>(
       ceil_div(bytes / columns.split.parts, column_bytes_per_thread(job, gpu) * kWarp),
