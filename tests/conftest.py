@@ -32,6 +32,13 @@ def cuda(request):
     return request.param
 
 
+@pytest.fixture
+def hopper(cuda):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the wide kernels need a Hopper GPU")
+    return torch.device(cuda)
+
+
 @pytest.fixture(autouse=True)
 def _seeded_and_poisoned():
     """Our outputs and workspaces start as NaN, so a cell that no kernel writes cannot pass."""

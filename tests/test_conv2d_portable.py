@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from conv_support import LAYOUTS, assert_exact, kernel_log, place, results, whole
+from conv_support import LAYOUTS, assert_exact, kernel_log, layer, place, results, whole
 from layouts import require_gpu_memory
 
 import torch_naive_ops as tno
@@ -91,13 +91,31 @@ def test_layers_with_a_forward_kernel_of_their_own_are_exact(
         assert families[0] == family
 
 
-def test_an_estimate_overrules_the_usual_family(hopper):
-    """The wide kernels would copy and pad this input, and leave most of each tile empty."""
-    tensors = place([whole(8, 78, 75, 97), whole(8, 78, 3, 3)], hopper, torch.bfloat16)
-    assert _C.conv_kernel(*(each.shape for each in tensors), torch.bfloat16)[0] == "wide"
+@pytest.mark.parametrize(
+    ("sizes", "usual", "passes"),
+    [
+        ((8, 78, 8, 75, 97, 3), "wide", ["narrow", "narrow"]),
+        ((1, 6, 136, 14, 14, 3), "wide", ["portable", "wide"]),
+        ((1, 40, 8, 14, 14, 5), "narrow", ["wide", "portable"]),
+        ((1, 136, 8, 75, 75, 5), "wide", ["wide", "narrow"]),
+        ((4, 19, 19, 56, 56, 3), "portable", ["narrow", "wide"]),
+        ((8, 6, 136, 29, 29, 5), "wide", ["narrow", "portable"]),
+    ],
+    ids=str,
+)
+def test_estimates_choose_a_family_for_each_pass(hopper, sizes, usual, passes):
+    if torch.cuda.get_device_properties(hopper).multi_processor_count != 132:
+        pytest.skip("the estimates depend on the number of multiprocessors")
+    tensors, padding = place(layer(*sizes), hopper, torch.bfloat16), sizes[-1] // 2
+    assert _C.conv_kernel(tensors[0].shape, tensors[1].shape, torch.bfloat16)[0] == usual
     _C.start_kernel_log()
-    assert_exact(partial(tno.conv2d, padding=1), partial(F.conv2d, padding=1), tensors)
-    assert _C.stop_kernel_log()[0] == "narrow"
+    assert_exact(partial(tno.conv2d, padding=padding), partial(F.conv2d, padding=padding), tensors)
+    assert _C.stop_kernel_log() == passes
+
+
+def test_a_deep_1x1_layer_adds_its_bias_before_it_rounds(cuda):
+    input, weight, bias = layer(3, 264, 256, 12, 14, kernel=1)
+    assert_exact(tno.conv2d, F.conv2d, place([7 * input, 5 * weight, bias], cuda, torch.bfloat16))
 
 
 @pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "float16"])

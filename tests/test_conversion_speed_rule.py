@@ -76,6 +76,15 @@ def test_other_geometries_are_ours(options):
     assert "torch" not in ops_of([conv(64, **{"outputs": 64, **options})], side=32, channels=64)
 
 
+@pytest.mark.parametrize(
+    ("channels", "options"), [(32, {"groups": 32}), (3, {"kernel_size": 1, "padding": 0})]
+)
+def test_a_forward_kernel_of_its_own_does_not_make_a_layer_ours(channels, options):
+    for bias in (False, True):
+        layer = conv(channels, 64, bias=bias, **options)
+        assert (ops_of([layer], channels=channels) != ["torch"]) == bias
+
+
 def test_float64_stays_with_torch():
     assert ops_of([conv(), nn.ReLU()], dtype=torch.float64) == ["torch", "torch"]
 

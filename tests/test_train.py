@@ -23,13 +23,6 @@ def photographs():
     return data.bundled_photographs().images
 
 
-@pytest.fixture
-def hopper(cuda):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the tuned convolutions need a Hopper GPU")
-    return torch.device(cuda)
-
-
 def test_the_autoencoder_has_its_size():
     assert sum(parameter.numel() for parameter in autoencoder().parameters()) == 751_875
 

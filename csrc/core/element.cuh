@@ -36,6 +36,10 @@ __device__ __forceinline__ void store_any(const View4& view, int64_t offset, flo
   });
 }
 
+// Two values of a 16-bit type, which one instruction can work on.
+template <class T>
+using PairOf = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
 // Two values rounded to a 16-bit type, the first in the low half.
 template <class T>
 __device__ __forceinline__ uint32_t pack_pair(float low, float high) {

@@ -1,14 +1,13 @@
 """The processes that `run.py` starts. One surveys the calls, and the others run them."""
 
 import json
-import os
 import re
 import sys
 import warnings
 from pathlib import Path
 
 import torch
-from calls import all_calls, unfilled
+from calls import OpCall, all_calls, unfilled
 from torch.profiler import ProfilerActivity, profile
 
 from torch_naive_ops._extension import _C
@@ -18,8 +17,6 @@ MARKER = "spin_kernel"  # What torch.cuda._sleep launches.
 # Initcheck misses stores through a tensor map (its release notes, "Known Limitations"), and would
 # report whatever reads them. In calls to these families of kernels, memory starts as NaN instead.
 TENSOR_MAP_WRITERS = {"wide", "tiles"}
-if "TNO_PORTABLE" not in os.environ:
-    TENSOR_MAP_WRITERS.add("portable")  # It hands some 1x1 layers to matmul's tiles.
 
 
 def kernels_in_extension():
@@ -65,12 +62,18 @@ def host_copies(results):
         yield torch.empty(0, dtype=result.dtype).set_(result.untyped_storage().cpu())
 
 
+def may_store_through_tensor_map(call, families):
+    """The portable family hands some 1x1 layers to matmul's tiles."""
+    weight = call.sample.shapes.get("weight", ()) if isinstance(call, OpCall) else ()
+    return bool(families & TENSOR_MAP_WRITERS) or ("portable" in families and weight[2:] == (1, 1))
+
+
 def run_for_initcheck(call):
     _C.poison_allocations(True)
     with kernel_log() as families:
         results = call()
     _C.poison_allocations(False)
-    if not families & TENSOR_MAP_WRITERS:
+    if not may_store_through_tensor_map(call, families):
         list(host_copies(call()))
     elif any(values.isnan().any() for values in host_copies(results)):
         print("========= A result holds the NaN that memory started as")

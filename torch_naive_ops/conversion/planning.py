@@ -150,11 +150,13 @@ def _beats_cudnn(family: str, conv: Conv, weight_shape: Sequence[float]) -> bool
     """The kernels on mma.sync win where torch goes over the output again for the bias, unless
     cuDNN's faster products make up for that in a long sum. The other families win without it.
     """
-    if family == "narrow":
+    outputs, inputs, height, width = weight_shape
+    # These have only a forward kernel of their own, and take their gradients on mma.sync.
+    is_forward_only = family == "pointwise" or (family == "depthwise" and outputs != conv.groups)
+    if family == "narrow" or is_forward_only:
         return conv.has_bias
     if family != "portable":
         return True
-    outputs, inputs, height, width = weight_shape
     is_short = inputs * height * width <= MOST_PORTABLE_TERMS
     return conv.has_bias and conv.groups == 1 and is_short and outputs >= 4 * inputs
 

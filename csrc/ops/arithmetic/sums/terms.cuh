@@ -1,6 +1,7 @@
 // What the kernels for sums share.
 #pragma once
 
+#include "core/element.cuh"
 #include "core/for_each.cuh"
 #include "core/full_pack.cuh"
 #include "ops/arithmetic/sums/kernels.h"
@@ -15,7 +16,7 @@ __device__ __forceinline__ Pack<T, kLanes> times(const Pack<T, kLanes>& a,
                                                  const Pack<T, kFactors>& b) {
   Pack<T, kLanes> products;
   if constexpr (sizeof(T) == 2 && kLanes > 1) {
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    using Pair = PairOf<T>;
     Pair pairs[kLanes / 2];
 #pragma unroll
     for (int i = 0; i < kLanes; i += 2) {

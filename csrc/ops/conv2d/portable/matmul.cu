@@ -7,32 +7,29 @@
 namespace tno::conv2d::portable {
 namespace {
 
+constexpr int kFloats = Vector<float>::kSize;
+
 // A thread takes one vector of a dense NCHW batch.
-template <class T>
 struct AddBias {
-  T* data;
+  float* data;
   View4 bias;
   Divisor plane_vectors, channels;
 
   __device__ void operator()(int64_t thread) const {
-    constexpr int kSize = Vector<T>::kSize;
     auto index = static_cast<uint32_t>(thread);
     plane_vectors.split(index);
-    Pack<T, kSize> before, after;
-    before.load(data + thread * kSize);
+    Pack<float, kFloats> before, after;
+    before.load(data + thread * kFloats);
     const float own = load_any(bias, channels.split(index) * bias.stride.c);
-    after.fill([&](int i) { return static_cast<float>(before[i]) + own; });
-    after.store(data + thread * kSize);
+    after.fill([&](int i) { return before[i] + own; });
+    after.store(data + thread * kFloats);
   }
 };
 
 void add_bias(const View4& target, const View4& bias, const Context& context) {
-  with_element(target.dtype, [&]<class T>(T) {
-    constexpr int kSize = Vector<T>::kSize;
-    const Divisor plane_vectors(target.size.h * target.size.w / kSize), channels(target.size.c);
-    cuda_for_each(context, target.numel() / kSize,
-                  AddBias<T>{static_cast<T*>(target.data), bias, plane_vectors, channels});
-  });
+  const Divisor plane_vectors(target.size.h * target.size.w / kFloats), channels(target.size.c);
+  cuda_for_each(context, target.numel() / kFloats,
+                AddBias{static_cast<float*>(target.data), bias, plane_vectors, channels});
 }
 
 // A matrix of channels by pixels for each image and group.
@@ -53,6 +50,8 @@ bool suits_matmul(const Convolution& job, const GpuInfo& gpu) {
       job.activation.kind != ActivationKind::kIdentity) {
     return false;
   }
+  // Adding a bias afterwards would round a 16-bit result twice.
+  if (job.bias.present() && target.dtype != DType::kFloat32) return false;
   // Measured on an H100. A bias takes a pass of its own, which only long products repay.
   constexpr int64_t kFewestInputs = 16, kFewestOutputs = 48, kFewestWithBias = 256;
   const int64_t inputs = job.planes.channels, outputs = target.size.c / job.groups;

@@ -94,7 +94,7 @@ __device__ __forceinline__ Run<uint32_t, 4> carry_back(const Formula& formula,
                                                        const Vector<T>& outputs) {
   if constexpr (std::is_same_v<Formula, Relu> && !kIsFloat32<T>) {
     // Two values at a time, in a quarter of the instructions.
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    using Pair = PairOf<T>;
     auto words = bits_as<Run<uint32_t, 4>>(gradients);
     const auto pairs = bits_as<Run<Pair, 4>>(outputs);
 #pragma unroll

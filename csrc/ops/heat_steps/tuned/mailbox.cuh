@@ -16,8 +16,9 @@ namespace tno::heat {
 
 // Trades take turns with the copies. At trade t, a tile has had its neighbours' cells of t - 1, so
 // they have read its own of t - 2, and it marks those. The fence of t + 1 makes sure of the marks.
-// Its cells of t + 2 follow that, and no neighbour looks for those of t + 3 before it has them.
-constexpr int kCopies = 5, kMarkedAhead = kCopies - 2;
+// Its cells of t + 2 follow that, and a neighbour that has them fences at t + 3, so at t + 4 it
+// finds the marks or new cells.
+constexpr int kCopies = 6, kMarkedAhead = kCopies - 2;
 
 // A copy is cut into stripes this wide, which puts a lane's rows a fixed distance apart.
 constexpr int kStripe = 32;

@@ -1,6 +1,7 @@
 // A thread's rows of a vector of neighbouring lines, in shared memory.
 #pragma once
 
+#include "core/element.cuh"
 #include "ops/softmax/tuned/share.cuh"
 
 namespace tno::softmax {
@@ -9,7 +10,7 @@ namespace tno::softmax {
 template <class T>
 __device__ __forceinline__ VectorOf<T> larger(VectorOf<T> a, const VectorOf<T>& b) {
   if constexpr (sizeof(T) == 2) {
-    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    using Pair = PairOf<T>;
     Pair ours[4], theirs[4];
     memcpy(static_cast<void*>(ours), &a, sizeof a);
     memcpy(static_cast<void*>(theirs), &b, sizeof b);
