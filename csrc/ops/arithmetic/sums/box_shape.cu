@@ -10,7 +10,7 @@
 namespace tno::arithmetic {
 namespace {
 
-constexpr int kLineBytes = 128, kShortRowBytes = 64;
+constexpr int kLineBytes = 128, kSectorBytes = 32, kShortRowBytes = 64;
 constexpr int kMostClusterBits = 3, kMostClusterLeaders = 128;
 
 struct Wish {
@@ -126,8 +126,10 @@ Boxes choose_boxes(const Sums& job, const GpuInfo& gpu) {
     least = cost;
   };
   for (const Wish& wish : kWishes) {
-    // Threads far apart, each with a piece of a sector, are much slower than the model knows.
-    if (wish.run_bytes == 0 && job.map.size[0] * size_of(job.map.dtype) > kShortRowBytes) continue;
+    // Threads far apart, each with a sector or less, are much slower than the model knows.
+    const int too_narrow = single.lanes > 1 && !job.is_summed(0) ? kSectorBytes : 0;
+    const bool has_short_rows = job.map.size[0] * size_of(job.map.dtype) <= kShortRowBytes;
+    if (wish.run_bytes <= too_narrow && !has_short_rows) continue;
     const Boxes boxes = grow(single, job, wish);
     const int64_t turns = boxes.count[boxes.along];
     const int64_t to_fill = resident_blocks(gpu, boxes.threads) / boxes.blocks;
