@@ -261,3 +261,12 @@ def test_more_than_2_to_the_31_elements(ampere, depth, columns):
     a, b = torch.zeros(rows, depth, **like), whole(depth, columns, **like)
     a[-100:] = whole(100, depth, **like)
     assert torch.equal(tno.matmul(a, b)[-200:], (a[-200:].double() @ b.double()).bfloat16())
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("columns", [2**26, 2**29])
+def test_one_value_times_a_very_long_row(cuda, columns):
+    require_gpu_memory(4)
+    like = {"device": cuda, "dtype": torch.bfloat16}
+    a, b = torch.full((1, 1), 2, **like), torch.full((1, columns), 3, **like)
+    assert tno.matmul(a, b, backend="tuned").eq(6).all()

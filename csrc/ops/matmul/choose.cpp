@@ -28,9 +28,11 @@ bool suits_vector(const Product& product) {
          product.batch() * ceil_div(lines, strip) < kManyStrips;
 }
 
+// It counts in whole bands of rows, so its indices may reach one band beyond the output.
 bool suits_outer(const Product& product) {
-  return product.depth() == 1 && product.batch() == 1 && product.output.numel() < kMostIndices &&
-         product.columns() * size_of(product.output.dtype) >= kVectorBytes;
+  const int band = kVectorBytes / size_of(product.output.dtype);
+  return product.depth() == 1 && product.batch() == 1 && product.columns() >= band &&
+         (product.rows() + band) * product.columns() < kMostIndices;
 }
 
 Choice fastest(const Product& product, bool allow_tf32, double small_time, const GpuInfo& gpu) {

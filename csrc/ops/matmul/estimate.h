@@ -38,13 +38,13 @@ inline double overlapped(double first, double second) {
 }
 
 inline double memory_time(const Product& product) {
-  constexpr double kPerByte = 3.8e-7;
+  constexpr double kPerByte = 4.2e-7;
   return kPerByte * (bytes_of(product.a) + bytes_of(product.b) + bytes_of(product.output));
 }
 
 // Of one launch that aligns operands, given their padded bytes.
 inline double aligning_time(double bytes) {
-  constexpr double kAlignLaunch = 1.5;
+  constexpr double kAlignLaunch = 1.6;
   constexpr double kPerAlignedByte = 4.7e-7;
   if (bytes > kMostAlignedBytes) return std::numeric_limits<double>::infinity();
   return bytes == 0 ? 0 : kAlignLaunch + kPerAlignedByte * bytes;
@@ -52,15 +52,15 @@ inline double aligning_time(double bytes) {
 
 // The L2 cache is slow to take a sector that two writes share. Each row has so many such seams.
 inline double seams_time(const Product& product, double seams) {
-  constexpr double kPerSeam = 8.6e-5;
+  constexpr double kPerSeam = 8.4e-5;
   if (product.columns() * size_of(product.output.dtype) % kSectorBytes == 0) return 0;
   return kPerSeam * seams * static_cast<double>(product.batch() * product.rows());
 }
 
 inline double summing_time(const Product& product, const Tiling& tiling) {
   constexpr double kSumLaunch = 1.1;
-  constexpr double kPerTerm = 1.3e-6;
-  constexpr double kPerPart = 0.012;
+  constexpr double kPerTerm = 1.2e-6;
+  constexpr double kPerPart = 9.7e-3;
   if (tiling.parts == 1) return 0;
   return kSumLaunch +
          (kPerPart + kPerTerm * static_cast<double>(product.output.numel())) * tiling.parts;

@@ -17,21 +17,21 @@ class Estimate {
   // A multiprocessor is held up either by its blocks' instructions, or by each block's latency.
   double operator()(const Shape& shape, const Tiling& tiling) const {
     constexpr double kLaunch = 1.8;
-    constexpr double kPerBlock = 2.6e-3;
-    constexpr double kPerRaggedBlock = 0.016;
-    constexpr double kPerOutput = 4.1e-5;
-    constexpr double kPerRaggedOutput = 6.4e-5;
-    constexpr double kPerStrictOutput = 6.9e-5;
-    constexpr double kBlockLatency = 5.3e-3;
+    constexpr double kPerBlock = 1.4e-3;
+    constexpr double kPerRaggedBlock = 7.0e-3;
+    constexpr double kPerOutput = 4.7e-5;
+    constexpr double kPerRaggedOutput = 7.7e-5;
+    constexpr double kPerStrictOutput = 7.6e-5;
+    constexpr double kBlockLatency = 3.7e-3;
     constexpr double kLoadLatency = 1.2;
-    constexpr double kHalvesLatency = 0.93;
-    constexpr double kWordsLatency = 1.2;
+    constexpr double kHalvesLatency = 0.97;
+    constexpr double kWordsLatency = 1;
     constexpr double kLoneBlockSlowdown = 1.1;
     const bool copies = shape.ragged_blocks == 0;
     const Access access = copies ? Access::kChunks : std::max(rows_.access, columns_.access);
     const int outputs =
         static_cast<int>(std::min<int64_t>(product_.rows(), shape.height)) * shape.width;
-    constexpr double kPerGroupOutput = 1.4e-4;
+    constexpr double kPerGroupOutput = 1.3e-4;
     const int groups = tiling.groups;
     const double work =
         groups * (access == Access::kChunks ? kPerBlock : kPerRaggedBlock) +
@@ -51,15 +51,15 @@ class Estimate {
     const double busy = overlapped(static_cast<double>(share) * work,
                                    static_cast<double>(ceil_div(share, at_once)) * latency);
     // DRAM is slower to give short or unaligned pieces, and blocks are slower to ask for them.
-    constexpr double kChunksMemory = 1.1;
-    constexpr double kRaggedMemory = 1.2;
-    constexpr double kPerLoneBlockMemory = 0.089;
+    constexpr double kChunksMemory = 0.94;
+    constexpr double kRaggedMemory = 1.1;
+    constexpr double kPerLoneBlockMemory = 0.073;
     const double memory = (access == Access::kChunks ? kChunksMemory : kRaggedMemory) +
                           kPerLoneBlockMemory / static_cast<double>(share);
     // Longer code takes longer to fetch.
-    constexpr double kRaggedLaunch = 0.018;
-    constexpr double kStrictLaunch = 0.084;
-    constexpr double kSeamsPerTile = 0.17;
+    constexpr double kRaggedLaunch = 0.011;
+    constexpr double kStrictLaunch = 0.067;
+    constexpr double kSeamsPerTile = 0.13;
     return kLaunch + (access == Access::kChunks ? 0 : kRaggedLaunch) +
            (strict_ ? kStrictLaunch : 0) +
            (copies ? aligning_time(copied(rows_) + copied(columns_)) : 0) +
@@ -81,14 +81,14 @@ class Estimate {
   }
 
   double slice_time(const Shape& shape) const {
-    constexpr double kPerHalfSum = 3.2e-5;
-    constexpr double kPerTf32Sum = 3.6e-5;
-    constexpr double kPerStrictSum = 5.7e-5;
+    constexpr double kPerHalfSum = 3.1e-5;
+    constexpr double kPerTf32Sum = 3.9e-5;
+    constexpr double kPerStrictSum = 5.0e-5;
     const double per_sum = strict_                               ? kPerStrictSum
                            : product_.a.dtype == DType::kFloat32 ? kPerTf32Sum
                                                                  : kPerHalfSum;
-    constexpr double kPerSlice = 0.096;
-    constexpr double kFixedShare = 0.096;
+    constexpr double kPerSlice = 0.1;
+    constexpr double kFixedShare = 0.082;
     const double bytes = static_cast<double>(product_.depth()) * size_of(product_.a.dtype);
     const double filled = std::min(kFixedShare + bytes / kSliceBytes, 1.0);
     return kPerSlice + filled * per_sum * shape.height * shape.width +
@@ -96,15 +96,15 @@ class Estimate {
   }
 
   double line_time(const Operand& operand, const Shape& shape) const {
-    constexpr double kInChunks = 1.1e-3;
-    constexpr double kInWords = 2.3e-3;
-    constexpr double kInHalves = 4.8e-3;
-    constexpr double kToSplit = 1.6e-3;
-    constexpr double kToTurn = 1.2e-5;
+    constexpr double kInChunks = 9.2e-4;
+    constexpr double kInWords = 2.1e-3;
+    constexpr double kInHalves = 4.4e-3;
+    constexpr double kToSplit = 1.8e-3;
+    constexpr double kToTurn = 9.4e-6;
     const bool turns_floats = operand.turned && operand.view.dtype == DType::kFloat32;
     const double handling = (strict_ ? kToSplit : 0) + (turns_floats ? kToTurn : 0);
     if (shape.ragged_blocks == 0 || operand.access == Access::kChunks) return handling + kInChunks;
-    constexpr double kShortOfRegisters = 1.8;
+    constexpr double kShortOfRegisters = 2;
     const bool spills = shape.height != shape.width && operand.view.dtype != DType::kFloat32;
     return handling + (operand.access == Access::kWords ? kInWords : kInHalves) *
                           (spills ? kShortOfRegisters : 1);

@@ -43,12 +43,12 @@ std::optional<Share> share_of(const Product& product, const GpuInfo& gpu) {
 }
 
 double estimate(const Product& product, const Share& share, const GpuInfo& gpu) {
-  constexpr double kLaunch = 2.3;
-  constexpr double kPerBlock = 0.44;
-  constexpr double kPerTerm = 1.4e-6;
+  constexpr double kLaunch = 2.4;
+  constexpr double kPerBlock = 0.4;
+  constexpr double kPerTerm = 1.3e-6;
   constexpr double kPerDepth = 0.019;
-  constexpr double kPerPackedValue = 1.2e-4;
-  constexpr double kPerSingleValue = 2.4e-4;
+  constexpr double kPerPackedValue = 1.1e-4;
+  constexpr double kPerSingleValue = 2.5e-4;
   const auto depth = static_cast<double>(product.depth());
   const auto moving = [&](const View4& view, double values) {
     const bool packed = moves_by(runs_along_rows(view) ? view : transposed(view), kSide);

@@ -71,7 +71,8 @@ Plan plan_casting(const Product& product, const Casting& casting, const Roles& r
       if (parts > 1) consider(kTileRows, width, parts);
       if (parts >= extent.slices) break;
     }
-    if (may_pair) consider(2 * kTileRows, width, std::max<int64_t>(gpu.multiprocessors / tiles, 1));
+    const bool pairs = may_pair && width > kWidthStep;
+    if (pairs) consider(2 * kTileRows, width, std::max<int64_t>(gpu.multiprocessors / tiles, 1));
     if (least_height(roles.mode) < kTileRows &&
         (tiles < gpu.multiprocessors || extent.rows < kTileRows)) {
       const int64_t low_tiles = cut(extent, kTileRows / 2, width, extent.slices).jobs;
@@ -82,7 +83,7 @@ Plan plan_casting(const Product& product, const Casting& casting, const Roles& r
     }
     if (width >= extent.columns) break;
     if (may_overlap) consider(kTileRows, width, 1, sector);
-    if (may_overlap && may_pair) consider(2 * kTileRows, width, 1, sector);
+    if (may_overlap && pairs) consider(2 * kTileRows, width, 1, sector);
   }
   return best;
 }
