@@ -22,7 +22,8 @@ def rows_of(op, device, precision="float32"):
 
 
 def flipped_weights(input, weight, *bias, **options):
-    return tno.conv2d(input, weight.flip(-1), *bias, **options)
+    """Along the channels too, since a 1x1 kernel is its own mirror image."""
+    return tno.conv2d(input, weight.flip(1, -1), *bias, **options)
 
 
 def last_cell_unwritten(*tensors, **options):

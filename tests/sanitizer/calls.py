@@ -65,6 +65,7 @@ FURTHER_SAMPLES = {
     ],
     "upsample_nearest2d": [
         _TWELVE_CHANNELS,
+        one_input(2, 6, 4, 6).but(channels_last=True),
         one_input(2, 64, 6, 6, scale_factor=3).but(channels_last=True),
     ],
     "heat_steps": [one_input(rows, 130, steps=41).but(gpu_only=True) for rows in (80, 180)],
