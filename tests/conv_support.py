@@ -1,11 +1,15 @@
 """What the convolution tests share. On small whole numbers, every kernel must be exact."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 
+import torch_naive_ops as tno
 from torch_naive_ops._extension import _C
+from torch_naive_ops.table import PRECISIONS
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 TENSOR_CORE_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -69,6 +73,21 @@ def kernel_log():
     finally:
         families.extend(_C.stop_kernel_log())
         _C.use_conv_estimates(True)
+
+
+def exact_in_each_layout(device, precision, input_shape, weight_shape, options):
+    """Asserts that a tuned layer is exact. Returns the kernel families that each layout took."""
+    taken = {}
+    tensors = whole(*input_shape), whole(*weight_shape), whole(weight_shape[0])
+    for layout in LAYOUTS:
+        with PRECISIONS[precision].active(), kernel_log() as families:
+            assert_exact(
+                partial(tno.conv2d, **options, backend="tuned"),
+                partial(F.conv2d, **options),
+                place(tensors, device, PRECISIONS[precision].dtype, layout),
+            )
+        taken[layout] = families
+    return taken
 
 
 def require_tuned_convolutions():

@@ -8,7 +8,16 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from conv_support import LAYOUTS, assert_exact, kernel_log, layer, place, results, whole
+from conv_support import (
+    LAYOUTS,
+    assert_exact,
+    exact_in_each_layout,
+    kernel_log,
+    layer,
+    place,
+    results,
+    whole,
+)
 from layouts import require_gpu_memory
 
 import torch_naive_ops as tno
@@ -53,15 +62,7 @@ def _needs_ampere(cuda):
     ("family", "layer"), [(f, layer) for f, layers in LAYERS.items() for layer in layers], ids=str
 )
 def test_layers_are_exact(cuda, precision, family, layer):
-    input_shape, weight_shape, options = layer
-    tensors = whole(*input_shape), whole(*weight_shape), whole(weight_shape[0])
-    for layout in LAYOUTS:
-        with PRECISIONS[precision].active(), kernel_log() as families:
-            assert_exact(
-                partial(tno.conv2d, **options, backend="tuned"),
-                partial(F.conv2d, **options),
-                place(tensors, cuda, PRECISIONS[precision].dtype, layout),
-            )
+    for families in exact_in_each_layout(cuda, precision, *layer).values():
         assert families == [family, family]
 
 
@@ -80,14 +81,8 @@ def test_layers_are_exact(cuda, precision, family, layer):
 def test_layers_with_a_forward_kernel_of_their_own_are_exact(
     cuda, precision, family, input_shape, weight_shape, options
 ):
-    tensors = whole(*input_shape), whole(*weight_shape), whole(weight_shape[0])
-    for layout in LAYOUTS:
-        with PRECISIONS[precision].active(), kernel_log() as families:
-            assert_exact(
-                partial(tno.conv2d, **options, backend="tuned"),
-                partial(F.conv2d, **options),
-                place(tensors, cuda, PRECISIONS[precision].dtype, layout),
-            )
+    taken = exact_in_each_layout(cuda, precision, input_shape, weight_shape, options)
+    for families in taken.values():
         assert families[0] == family
 
 

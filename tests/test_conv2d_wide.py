@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from conv_support import (
     LAYOUTS,
     assert_exact,
+    exact_in_each_layout,
     kernel_log,
     place,
     require_tuned_convolutions,
@@ -16,7 +16,7 @@ from conv_support import (
 
 import torch_naive_ops as tno
 from torch_naive_ops._extension import _C
-from torch_naive_ops.table import OPS, PRECISIONS
+from torch_naive_ops.table import OPS
 
 # The input's shape, the weight's, and the options.
 LAYERS = {
@@ -68,14 +68,8 @@ def test_layers_that_fill_the_wide_tiles_poorly_run_elsewhere(layer, family):
 def test_layers_are_exact(cuda, precision, layer):
     require_tuned_convolutions()
     input_shape, weight_shape, options = layer
-    tensors = whole(*input_shape), whole(*weight_shape), whole(weight_shape[0])
-    for layout in LAYOUTS:
-        with PRECISIONS[precision].active(), kernel_log() as families:
-            assert_exact(
-                partial(tno.conv2d, **options, backend="tuned"),
-                partial(F.conv2d, **options),
-                place(tensors, cuda, PRECISIONS[precision].dtype, layout),
-            )
+    taken = exact_in_each_layout(cuda, precision, input_shape, weight_shape, options)
+    for layout, families in taken.items():
         # Strict float32 has wide kernels for only some, and in TF32 a 1x1 reads NCHW as it lies.
         reads_planes = (precision, layout, weight_shape[2:]) == ("tf32", "nchw", (1, 1))
         assert precision == "float32" or families[-1] == ("portable" if reads_planes else "wide")
