@@ -12,12 +12,24 @@ from torch_naive_ops.table import OPS
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_transpose_at_every_width_of_tile(device, dtype):
+@pytest.mark.parametrize("elements", [70_000, 7_000_000], ids=["small", "large"])
+def test_transpose_at_every_width_of_tile(device, dtype, elements):
+    if elements > 70_000 and device == "cpu":
+        pytest.skip("only a GPU has another kernel for large tensors")
     for rows, columns in itertools.product((1, 3, 8, 13, 31, 64, 67, 600), repeat=2):
-        batch = 3 + 70_000 // (rows * columns)  # Smaller tensors take no tiles.
+        batch = 3 + elements // (rows * columns)
         a = torch.randn(batch, rows, columns, device=device).to(dtype)
         for backend in backends(device):
             assert_same(tno.transpose(a, backend=backend), a.mT)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "shape", [(246, 16, 7, 7), (3, 67, 45, 31), (9, 3, 99, 64), (21, 193, 60, 60)], ids=str
+)
+def test_transpose_of_channels_last_images(cuda, shape, dtype):
+    a = torch.randn(shape, device=cuda).to(dtype, memory_format=torch.channels_last)
+    assert_same(tno.transpose(a), a.mT)
 
 
 def test_transpose_of_any_view_is_new_and_contiguous(device):

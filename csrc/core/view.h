@@ -16,6 +16,8 @@ TNO_HOST_DEVICE constexpr int size_of(DType dtype) {
 
 // The widest access a thread can make, and the alignment that the copy engine needs.
 constexpr int kVectorBytes = 16;
+// The unit in which the L2 cache reads and writes.
+constexpr int kSectorBytes = 32;
 
 struct Dims4 {
   int64_t n, c, h, w;

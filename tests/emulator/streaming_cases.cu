@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "core/copy.h"
+#include "core/copy/elements.cuh"
+#include "core/copy/runs.cuh"
 #include "core/map.cuh"
 #include "driver/buffer.h"
 #include "ops/arithmetic/formula.h"
@@ -153,6 +155,17 @@ bool sums(Trial& trial) {
       [&] { tuned_sums(job, context); });
 }
 
+// Tensors of these sizes would mostly go to the squares.
+void copy_in_runs(const View4& from, const View4& to, const Context& context) {
+  with_element(from.dtype, [&]<class From>(From) {
+    with_element(to.dtype, [&]<class To>(To) {
+      if (!copying::try_copy_runs<From, To>(from, to, context))
+        copying::copy_elements<From, To>(from, to, context);
+    });
+  });
+}
+
+template <auto Copy>
 bool copies(Trial& trial) {
   const int64_t h = trial.pick({1, 1, 1, 3});
   const Dims4 size{trial.sizes[2], trial.sizes[1], h, trial.sizes[0]};
@@ -175,7 +188,7 @@ bool copies(Trial& trial) {
           store_any(to, to.offset(n, c, y, x), load_any(from, from.offset(n, c, y, x)));
         });
       },
-      [&] { copy_image(from, to, trial.context()); });
+      [&] { Copy(from, to, trial.context()); });
 }
 
 bool overlays(Trial& trial) {
@@ -228,8 +241,9 @@ int failures(const char* name, bool (*run)(Trial&)) {
 
 int main() try {
   using namespace tno;
-  const int count = failures("a map", maps) + failures("a sum", sums) + failures("a copy", copies) +
-                    failures("an overlay", overlays);
+  const int count =
+      failures("a map", maps) + failures("a sum", sums) + failures("a copy", copies<copy_image>) +
+      failures("a copy in runs", copies<copy_in_runs>) + failures("an overlay", overlays);
   return count == 0 ? 0 : 1;
 } catch (const std::exception& error) {
   std::cout << error.what() << '\n';

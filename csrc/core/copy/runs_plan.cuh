@@ -11,8 +11,6 @@
 
 namespace tno::copying {
 
-constexpr int kSectorBytes = 32;
-
 // Divides numbers below 2^15 in two instructions. By default, every quotient is 0.
 struct SmallDivisor {
   uint32_t multiplier = 0, shift = 0;

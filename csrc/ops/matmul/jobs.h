@@ -11,7 +11,6 @@ namespace tno::matmul {
 
 // A stage of shared memory holds this much of each of a tile's lines: a slice.
 constexpr int kSliceBytes = 128;
-constexpr int kSectorBytes = 32;  // The unit in which the L2 cache reads and writes.
 
 struct Extent {
   int64_t batch, rows, columns, slices;

@@ -14,8 +14,10 @@ void tuned_copy(const Map& map, const Context& context) {
     if (stride != 0 && stride < map.stride[read_along][kFrom]) read_along = dim;
   }
   // A tile's trip through shared memory takes longer than a small tensor's scattered reads.
-  constexpr int64_t kSmall = 1 << 16;
-  if (read_along == 0 || map.rank > kImageRank || map.count <= kSmall) {
+  // Matrices of few rows scatter them over so few cache lines that this holds for much longer.
+  constexpr int64_t kSmall = 1 << 16, kFewRows = 32, kMedium = 6 << 20;
+  const bool has_few_rows = read_along == 1 && map.size[0] <= kFewRows && map.stride[1][kFrom] == 1;
+  if (read_along == 0 || map.rank > kImageRank || map.count <= (has_few_rows ? kMedium : kSmall)) {
     return tuned_map<1>(map, Same{}, context);
   }
 

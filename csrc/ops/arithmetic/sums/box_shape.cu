@@ -10,7 +10,7 @@
 namespace tno::arithmetic {
 namespace {
 
-constexpr int kLineBytes = 128, kSectorBytes = 32, kShortRowBytes = 64;
+constexpr int kLineBytes = 128, kShortRowBytes = 64;
 constexpr int kMostClusterBits = 3, kMostClusterLeaders = 128;
 
 struct Wish {

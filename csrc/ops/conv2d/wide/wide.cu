@@ -14,8 +14,6 @@ namespace {
 using wide::Direction;
 
 // The copy engine is several times slower on rows that end in the middle of a sector.
-constexpr int kSectorBytes = 32;
-
 bool needs_packing(const Problem& problem, const View4& weight) {
   const int row_multiple = weight.size.h * weight.size.w == 1 ? kVectorBytes : kSectorBytes;
   return problem.fusion.upsample || problem.strict || !is_dense(weight, problem.dtype) ||
