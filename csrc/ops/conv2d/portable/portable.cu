@@ -95,6 +95,8 @@ void portable_backward(const Problem& problem, const Backward& tensors, const Co
   if (problem.fusion.upsample && grad_weight.present()) {
     const Dims4& size = grad_weight.size;
     folded = Stager(DType::kFloat32, context).scratch({size.c, size.n, size.h + 1, size.w + 1});
+    // With the taps innermost, each sum's four terms lie together.
+    folded.stride = {folded.stride.n, folded.size.h * folded.size.w, folded.size.w, 1};
   }
   portable::overlap_gradients(
       tensors, dtype, context,

@@ -2,6 +2,7 @@
 // kernel is one tap longer: each of its taps is the sum of the 2 x 2 that fall on one small pixel.
 // So the large input is never written, and a 3x3 kernel takes 4/9 of the multiplies.
 #include "core/for_each.cuh"
+#include "ops/conv2d/fold.h"
 #include "ops/conv2d/portable/kernels.h"
 
 namespace tno::conv2d::portable {
@@ -11,11 +12,15 @@ namespace {
 // Folding and its gradient differ only in which side has the extra tap.
 struct SumWindows {
   View4 source, target;
-  Divisor channels, width, height;
+  // The digits of a thread's index: a run of channels, the tap, n, and the runs.
+  Divisor by_run, by_width, by_height, by_n;
+  uint32_t run;
 
   __device__ void operator()(int64_t thread) const {
-    auto n = static_cast<uint32_t>(thread);
-    const uint32_t c = channels.split(n), w = width.split(n), h = height.split(n);
+    auto runs = static_cast<uint32_t>(thread);
+    const uint32_t in_run = by_run.split(runs), w = by_width.split(runs), h = by_height.split(runs);
+    const uint32_t n = by_n.split(runs), c = runs * run + in_run;
+    if (c >= target.size.c) return;
     const auto last_row = static_cast<uint32_t>(min(source.size.h, target.size.h));
     const auto last_column = static_cast<uint32_t>(min(source.size.w, target.size.w));
     float sum = 0;
@@ -32,8 +37,12 @@ struct SumWindows {
 
 void sum_windows(const View4& source, const View4& target, const Context& context) {
   const Dims4& size = target.size;
-  cuda_for_each(context, target.numel(),
-                SumWindows{source, target, Divisor(size.c), Divisor(size.w), Divisor(size.h)});
+  // A run fills the target's sectors, and the rest follows the source.
+  const auto run =
+      static_cast<uint32_t>(is_planar(target) ? 1 : kSectorBytes / size_of(target.dtype));
+  cuda_for_each(context, size.n * round_up(size.c, run) * size.h * size.w,
+                SumWindows{source, target, Divisor(run), Divisor(size.w), Divisor(size.h),
+                           Divisor(size.n), run});
 }
 
 }  // namespace
@@ -58,7 +67,13 @@ Chunks folded_chunks(const View4& weight, DType dtype, const Context& context) {
   const View4 folded =
       Stager(dtype, context)
           .scratch({size.n, chunks * kVectorBytes / size_of(dtype), size.h + 1, size.w + 1});
-  sum_windows(weight, folded, context);
+  if (can_fold(weight)) {
+    FoldedPlaces places{};
+    for (int sum = 0; sum <= size.h; ++sum) places[sum] = static_cast<int>(size.h) - sum;
+    fold(weight, folded, places, Ready::kAfterPrevious, context);
+  } else {
+    sum_windows(weight, folded, context);
+  }
   return {folded.data, chunks, chunks};
 }
 

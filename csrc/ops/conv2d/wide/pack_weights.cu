@@ -7,6 +7,7 @@
 #include "core/divisor.h"
 #include "core/element.cuh"
 #include "core/launch.cuh"
+#include "ops/conv2d/fold.h"
 #include "ops/conv2d/stager.h"
 #include "ops/conv2d/wide/kernels.h"
 
@@ -31,46 +32,35 @@ struct Params {
   View4 from;  // n and c are one group's rows and columns.
   View4 to;    // n counts the taps, and c the groups.
   int64_t group_stride;
-  Slide across;
+  int taps_across;
   Axis tap_rows, tap_columns, groups, rows, columns;
   uint32_t threads;
   Ready ready;
 };
 
-template <class From, class To, bool Fold>
+template <class From, class To>
 __device__ __forceinline__ void pack_columns(const Params& p, int y, int x, int group, int row,
                                              int column) {
   const int columns_inside = row < p.from.size.n ? static_cast<int>(p.from.size.c) - column : 0;
-  float sums[kColumns] = {};
-  // A folded kernel is square. Each of its taps is the sum of up to 2x2 of the unfolded ones.
-  const auto first_term = [&](int folded) {
-    const int window = p.across.folded_window(), parity = folded < window ? 0 : 1;
-    return 2 * (folded - parity * window) - p.across.folded_shift(parity);
-  };
+  const From* const first = &p.from.at<From>(row, column, y, x) + group * p.group_stride;
+  float values[kColumns];
 #pragma unroll
-  for (int term = 0; term < (Fold ? 4 : 1); ++term) {
-    const int r = Fold ? first_term(y) + term / 2 : y;
-    const int s = Fold ? first_term(x) + term % 2 : x;
-    const bool belongs = !Fold || (min(r, s) >= 0 && max(r, s) < p.from.size.w);
-    const From* const first = &p.from.at<From>(row, column, r, s) + group * p.group_stride;
-#pragma unroll
-    for (int i = 0; i < kColumns; ++i) {
-      const From value = belongs && i < columns_inside ? first[i * p.from.stride.c] : From{};
-      sums[i] += static_cast<float>(value);
-    }
+  for (int i = 0; i < kColumns; ++i) {
+    values[i] = static_cast<float>(i < columns_inside ? first[i * p.from.stride.c] : From{});
   }
   auto* const to =
-      reinterpret_cast<Vector<To>*>(&p.to.at<To>(y * p.across.taps + x, group, row, column));
+      reinterpret_cast<Vector<To>*>(&p.to.at<To>(y * p.taps_across + x, group, row, column));
 #pragma unroll
   for (int first = 0; first < kColumns; first += Vector<To>::kSize) {
     Vector<To> vector;
 #pragma unroll
-    for (int i = 0; i < Vector<To>::kSize; ++i) vector.values[i] = static_cast<To>(sums[first + i]);
+    for (int i = 0; i < Vector<To>::kSize; ++i)
+      vector.values[i] = static_cast<To>(values[first + i]);
     to[first / Vector<To>::kSize] = vector;
   }
 }
 
-template <class From, class To, bool Fold>
+template <class From, class To>
 __global__ void __launch_bounds__(kThreads, kBlocksAtOnce) pack(const __grid_constant__ Params p) {
   const uint32_t index = blockIdx.x * kThreads + threadIdx.x;
   const int y = p.tap_rows.of(index), x = p.tap_columns.of(index);
@@ -79,15 +69,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce) pack(const __grid_con
   const int column = p.columns.of(index) * kColumns;
   await_data(p.ready);
   release_next_kernel();
-  if (index < p.threads) pack_columns<From, To, Fold>(p, y, x, group, row, column);
+  if (index < p.threads) pack_columns<From, To>(p, y, x, group, row, column);
   if (index == 0) await_previous_kernel();
 }
 
 void order_axes(Params& p) {
   const Dims4 &size = p.to.size, &stride = p.from.stride;
   std::array<std::tuple<int64_t, int64_t, Axis*>, 5> axes{
-      {{stride.w, p.across.taps, &p.tap_columns},
-       {stride.h, size.n / p.across.taps, &p.tap_rows},
+      {{stride.w, p.taps_across, &p.tap_columns},
+       {stride.h, size.n / p.taps_across, &p.tap_rows},
        {p.group_stride, size.c, &p.groups},
        {stride.n, size.h, &p.rows},
        {stride.c, size.w / kColumns, &p.columns}}};
@@ -97,6 +87,33 @@ void order_axes(Params& p) {
     *axis = {Divisor(count), Divisor(p.threads)};
     p.threads *= count;
   }
+}
+
+void launch_pack(Params p, const Context& context) {
+  order_axes(p);
+  const LaunchShape shape{ceil_div(p.threads, kThreads), kThreads};
+  with_element(p.from.dtype, [&]<class From>(From) {
+    with_element(p.to.dtype, [&]<class To>(To) {
+      if constexpr (sizeof(From) >= sizeof(To)) launch<pack<From, To>>(context, shape, p);
+    });
+  });
+}
+
+// A folded kernel is square, and has one group.
+void launch_fold(const Params& p, const Slide& slide, const Context& context) {
+  FoldedPlaces places{};
+  for (int parity = 0; parity < 2; ++parity) {
+    for (int i = 0; i < slide.folded_window(); ++i) {
+      places[2 * i + 1 - slide.folded_shift(parity)] = parity * slide.folded_window() + i;
+    }
+  }
+  const Dims4 &size = p.to.size, &stride = p.to.stride;
+  fold(p.from,
+       {p.to.data,
+        p.to.dtype,
+        {size.h, size.w, slide.taps, slide.taps},
+        {stride.h, 1, slide.taps * stride.n, stride.n}},
+       places, p.ready, context);
 }
 
 }  // namespace
@@ -109,7 +126,7 @@ TapMatrices pack_weights(View4 weight, DType dtype, const Filter& filter, Direct
     ready = Ready::kAfterPrevious;
   }
   const bool transposed = direction == Direction::kBackward;
-  Params p{.from = weight, .across = filter.x, .ready = ready};
+  Params p{.from = weight, .taps_across = filter.x.taps, .ready = ready};
   p.from.size.n /= filter.groups;
   p.group_stride = p.from.size.n * weight.stride.n;
   if (transposed) {
@@ -125,18 +142,7 @@ TapMatrices pack_weights(View4 weight, DType dtype, const Filter& filter, Direct
           {filter.groups * matrix, matrix, pitch, 1}};
   p.to.data = context.workspace->take(p.to.numel() * size_of(dtype));
 
-  order_axes(p);
-  const LaunchShape shape{ceil_div(p.threads, kThreads), kThreads};
-  with_element(weight.dtype, [&](auto from) {
-    with_element(dtype, [&](auto to) {
-      using From = decltype(from);
-      using To = decltype(to);
-      if constexpr (sizeof(From) >= sizeof(To)) {
-        if (!filter.folded) return launch<pack<From, To, false>>(context, shape, p);
-        launch<pack<From, To, true>>(context, shape, p);
-      }
-    });
-  });
+  filter.folded ? launch_fold(p, filter.x, context) : launch_pack(p, context);
   if (filter.split) {
     const Direction side = transposed ? Direction::kForward : Direction::kBackward;
     p.to.data = split_values(p.to, side, context).data;
