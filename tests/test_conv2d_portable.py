@@ -86,6 +86,27 @@ def test_layers_with_a_forward_kernel_of_their_own_are_exact(
         assert families[0] == family
 
 
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("input_shape", "weight_shape", "passes"),
+    [
+        ((3, 1, 19, 16), (100, 1, 5, 5), ["thin_input", "thin_input"]),
+        ((3, 3, 17, 40), (67, 3, 3, 3), ["thin_input", "thin_input"]),
+        ((2, 4, 9, 35), (13, 4, 3, 3), ["narrow", "thin_input"]),
+        ((3, 131, 17, 40), (3, 131, 3, 3), ["thin_output", "thin_output"]),
+        ((2, 36, 9, 35), (1, 36, 5, 5), ["thin_output", "thin_output"]),
+        ((2, 19, 9, 16), (4, 19, 3, 3), ["narrow", "thin_output"]),
+    ],
+    ids=str,
+)
+def test_thin_layers_whose_channels_fill_no_vectors_are_exact(
+    cuda, precision, input_shape, weight_shape, passes
+):
+    options = {"padding": weight_shape[-1] // 2}
+    taken = exact_in_each_layout(cuda, precision, input_shape, weight_shape, options)
+    assert taken["nchw"] == passes
+
+
 @pytest.mark.parametrize(
     ("sizes", "usual", "passes"),
     [
@@ -129,9 +150,10 @@ def test_1x1_layers_on_nchw_are_exact(cuda, precision, size, outputs, bias):
         (512, 40, "wide"),
         (512, 3, "thin_output"),
         (3, 512, "thin_input"),
-        (127, 3, "narrow"),
+        (63, 6, "narrow"),
         (511, 35, "wide"),
-        (511, 1, "portable"),
+        (511, 1, "thin_output"),
+        (203, 5, "portable"),
     ],
 )
 def test_strict_float32_does_not_drift_over_long_positive_sums(cuda, inputs, outputs, family):

@@ -32,6 +32,8 @@ LAYERS = {
     "far dilation": ((2, 72, 23, 23), (72, 72, 3, 3), {"dilation": (12, 12), "padding": (12, 12)}),
     "both": ((2, 40, 31, 33), (40, 40, 3, 3), {"stride": (2, 2), "dilation": (2, 3)}),
     "groups": ((2, 120, 15, 21), (216, 40, 3, 3), {"groups": 3, "padding": (1, 1)}),
+    "few long sums": ((1, 1000, 12, 12), (72, 1000, 3, 3), {"padding": (1, 1)}),
+    "few long sums backward": ((2, 40, 7, 7), (840, 40, 3, 3), {"padding": (1, 1)}),
     "odd channels": ((3, 67, 15, 21), (99, 67, 3, 3), {"padding": (1, 1)}),
 }
 each_layer = pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
@@ -56,7 +58,6 @@ def test_an_h100_runs_them_on_the_wide_kernels(layer):
     [
         pytest.param(((2, 16, 540, 960), (8, 16, 3, 3), {}), "narrow", id="few channels"),
         pytest.param(((256, 256, 4, 4), (256, 256, 3, 3), {}), "portable", id="empty tiles"),
-        pytest.param(((1, 1024, 12, 12), (64, 1024, 5, 5), {}), "portable", id="few long sums"),
     ],
 )
 def test_layers_that_fill_the_wide_tiles_poorly_run_elsewhere(layer, family):
@@ -77,7 +78,7 @@ def test_layers_are_exact(cuda, precision, layer):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("resize", ["upsample", "pool"])
-@pytest.mark.parametrize(("inputs", "outputs", "kernel"), [(24, 72, 5), (35, 40, 3)])
+@pytest.mark.parametrize(("inputs", "outputs", "kernel"), [(24, 72, 5), (35, 40, 3), (520, 24, 3)])
 def test_blocks_stay_fused(cuda, dtype, resize, inputs, outputs, kernel):
     require_tuned_convolutions()
     tensors = whole(3, inputs, 11, 14), whole(outputs, inputs, kernel, kernel), whole(outputs)

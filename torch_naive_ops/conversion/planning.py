@@ -153,7 +153,9 @@ def _beats_cudnn(family: str, conv: Conv, weight_shape: Sequence[float]) -> bool
     outputs, inputs, height, width = weight_shape
     # These have only a forward kernel of their own, and take their gradients on mma.sync.
     is_forward_only = family == "pointwise" or (family == "depthwise" and outputs != conv.groups)
-    if family == "narrow" or is_forward_only:
+    # So may these, depending on the layout.
+    is_ragged_thin = family.startswith("thin") and max(inputs, outputs) % 8 != 0
+    if family == "narrow" or is_forward_only or is_ragged_thin:
         return conv.has_bias
     if family != "portable":
         return True

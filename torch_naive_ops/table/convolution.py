@@ -159,6 +159,8 @@ CONV2D = Op(
             _same(3, 3, 264, 17, 35),
             *_same(3, 3, 72, 17, 40).in_both_layouts(),
             *_same(3, 72, 3, 17, 40).in_both_layouts(),
+            *_same(3, 3, 67, 17, 40).in_both_layouts(),
+            *_same(3, 67, 3, 17, 40).in_both_layouts(),
             _same(3, 2, 72, 35, 17, 5),
             _same(3, 264, 3, 17, 35),
             _same(3, 72, 1, 35, 17, 5),

@@ -52,16 +52,42 @@ bool is_plain(const Problem& problem) {
              problem.kernel;
 }
 
+bool has_ragged_channels(const Problem& problem) {
+  return std::max(problem.input.c, problem.out_channels) % kWideMultiple != 0;
+}
+
 bool fits_thin(const Problem& problem) {
   const auto [fewer, more] = std::minmax(problem.input.c, problem.out_channels);
   const bool fuses = fewer == problem.input.c ? !problem.fusion.upsample : !problem.fusion.pool;
-  return is_plain(problem) && fuses && fewer <= kMaxThinChannels && more % kWideMultiple == 0 &&
-         (problem.kernel == 3 || problem.kernel == 5);
+  // Channels that fill no whole vectors go through a padded copy, but a pool's positions cannot.
+  const bool can_pad = more > kWideMultiple && !problem.fusion.pool &&
+                       pixels_of(problem) * pieces(more) <= kMaxPieces;
+  return is_plain(problem) && fuses && fewer <= kMaxThinChannels &&
+         (!has_ragged_channels(problem) || can_pad) && (problem.kernel == 3 || problem.kernel == 5);
 }
 
 Choice choose_thin(const Problem& problem) {
   if (problem.input.c <= kMaxThinChannels) return {Family::kThinInput, "thin_input"};
   return {Family::kThinOutput, "thin_output"};
+}
+
+// Gives the thin kernels those passes of a layer with ragged channels that repay the padded copy
+// on an H100, or need none.
+Choice with_thin_passes(const Choice& general, const Problem& problem) {
+  if (general.family == Family::kNone || !fits_thin(problem)) return general;
+  const Choice thin = choose_thin(problem);
+  if (!has_ragged_channels(problem)) return thin;
+  if (thin.family == Family::kThinInput) {
+    const bool writes_in_place =
+        problem.planar ? problem.conv_width % 2 == 0
+                       : problem.out_channels * size_of(problem.dtype) % kVectorBytes == 0;
+    return with_forward(thin, writes_in_place ? thin : general);
+  }
+  constexpr int64_t kManyChannels = 32;
+  const bool upsample = problem.fusion.upsample;
+  const Choice forward = problem.input.c > kManyChannels / (upsample ? 2 : 1) ? thin : general;
+  const Choice backward = problem.planar || upsample || !problem.strict ? thin : general;
+  return with_forward(backward, forward);
 }
 
 // Whether the wide kernels can run the convolution itself.
@@ -85,7 +111,7 @@ bool fits_wide(const Problem& problem) {
 }
 
 // The limits are measured on an H100, where full wide tiles run about twice as fast as the others.
-bool suits_wide(const Problem& problem, const GpuInfo& gpu) {
+bool suits_wide(const Problem& problem) {
   const int64_t inputs = problem.input.c / problem.groups;
   const int64_t outputs = problem.out_channels / problem.groups;
   const int64_t taps = int64_t{problem.kernel} * problem.kernel_width;
@@ -108,14 +134,7 @@ bool suits_wide(const Problem& problem, const GpuInfo& gpu) {
 
   const int64_t tiled_pixels = problem.input.n * round_up(problem.conv_height, 2) *
                                round_up(problem.conv_width, wide::kStripWidth);
-  if (tiled_pixels > 2 * pixels) return false;
-  // The portable kernel can share a long sum among idle multiprocessors.
-  constexpr int64_t kSmallestTile = 64, kLongSum = 800;
-  const int64_t tiles = ceil_div(tiled_pixels, kSmallestTile) *
-                        ceil_div(outputs, wide::kTileChannels) * problem.groups;
-  const int64_t steps = taps * ceil_div(inputs * size_of(problem.dtype), wide::kStepBytes) *
-                        (problem.strict ? wide::kSplitPlanes : 1);
-  return 4 * tiles >= gpu.multiprocessors || steps <= kLongSum;
+  return tiled_pixels <= 2 * pixels;
 }
 
 // The portable kernel folds any other upsample, which saves more than wgmma would.
@@ -196,7 +215,7 @@ bool may_be_narrow(const Problem& problem) {
 }
 
 Choice choose_general(const Problem& problem, const GpuInfo& gpu) {
-  if (may_be_wide(problem, gpu) && suits_wide(problem, gpu)) return choose_wide(problem);
+  if (may_be_wide(problem, gpu) && suits_wide(problem)) return choose_wide(problem);
   return may_be_narrow(problem) && suits_narrow(problem) ? kNarrow : choose_portable(problem);
 }
 
@@ -220,9 +239,7 @@ Choice fastest(const Choice& usual, const Problem& problem, const GpuInfo& gpu) 
   return choice;
 }
 
-}  // namespace
-
-Choice choose_by_kind(const Problem& problem, const GpuInfo& gpu) {
+Choice choose_usual(const Problem& problem, const GpuInfo& gpu) {
   if (problem.dtype == DType::kFloat64) return none("float64 has no tensor-core kernel");
   if (gpu.capability < kAmpere && !is_depthwise(problem)) {
     return none("tensor-core convolutions need an Ampere or later GPU");
@@ -231,7 +248,7 @@ Choice choose_by_kind(const Problem& problem, const GpuInfo& gpu) {
   if (pixels_of(problem) > kMaxPixels || more > kMaxChannels) {
     return none("a batch may have 2^30 pixels and a layer 16384 channels");
   }
-  if (fits_thin(problem)) return choose_thin(problem);
+  if (fits_thin(problem) && !has_ragged_channels(problem)) return choose_thin(problem);
   if (is_depthwise(problem)) return choose_portable(problem);
   const Choice general = choose_general(problem, gpu);
   if (general.family == Family::kNone) return general;
@@ -240,15 +257,21 @@ Choice choose_by_kind(const Problem& problem, const GpuInfo& gpu) {
   return general;
 }
 
+}  // namespace
+
+Choice choose_by_kind(const Problem& problem, const GpuInfo& gpu) {
+  return with_thin_passes(choose_usual(problem, gpu), problem);
+}
+
 void use_estimates(bool enabled) { uses_estimates = enabled; }
 
 Choice choose(const Problem& problem, const GpuInfo& gpu) {
-  const Choice usual = choose_by_kind(problem, gpu);
+  const Choice usual = choose_usual(problem, gpu);
   const Family family = usual.backward_family;
   const bool is_general =
       family == Family::kWide || family == Family::kNarrow || family == Family::kPortable;
   const bool estimates = is_general && uses_estimates && is_worth_estimating(problem, gpu);
-  return estimates ? fastest(usual, problem, gpu) : usual;
+  return with_thin_passes(estimates ? fastest(usual, problem, gpu) : usual, problem);
 }
 
 }  // namespace tno::conv2d

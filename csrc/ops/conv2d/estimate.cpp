@@ -100,8 +100,15 @@ double wide_convolve(const Pass& pass) {
       scale * (steps * kPerStep + lines * (pass.taps * kPerTap + reads * kPerLine));
   const double work = tiled_pixels(pass) * parts(pass.target.channels, 64) * per_pixel +
                       pass.target.pixels() * pass.chunks(pass.target) / 8 * stores;
-  return kStart +
-         pass.time(work, scale * lines * (reads * kChainPerRead + pass.taps * kChainPerTap));
+  // Idle multiprocessors can share the chain.
+  constexpr double kMostParts = 8, kJoin = 1.3, kJoinPerPart = 0.35;
+  const double chain = scale * lines * (reads * kChainPerRead + pass.taps * kChainPerTap);
+  const double tiles =
+      parts(tiled_pixels(pass), 64) * parts(pass.target.channels, 64) * pass.problem.groups;
+  const double sharers =
+      std::clamp(std::floor(pass.multiprocessors / tiles), 1.0, std::min(lines, kMostParts));
+  return kStart + std::min(pass.time(work, chain),
+                           pass.time(work, chain / sharers) + kJoin + kJoinPerPart * sharers);
 }
 
 double wide_correlate(const Pass& pass) {

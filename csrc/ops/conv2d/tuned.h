@@ -15,7 +15,8 @@ constexpr int kWideMultiple = 8;
 constexpr int kMaxKernel = 64;
 constexpr int kMaxStride = 32;
 
-// In order: 2x nearest upsample, the convolution, the activation, 2x2 max pool.
+// In order: 2x nearest upsample, the convolution, the activation, 2x2 max pool. Behind an upsample
+// the padding keeps the image's size.
 struct Fusion {
   bool upsample = false;
   Activation activation;  // Its slope is not negative, so that it commutes with the pool.

@@ -26,7 +26,8 @@ struct CorrelateJob {
   Divisor slices;
   int channel_groups, term_groups;  // One team for each combination.
   Divisor team_size;
-  float* partials;  // Indexed (walker, term, channel). The term after the last holds the bias.
+  float* partials;   // Indexed (walker, term, channel). The term after the last holds the bias.
+  int64_t channels;  // Of the partial sums: whole vectors.
 };
 
 // What a block's warps hand to each other at the end, in the place of the wide tiles.
@@ -134,7 +135,7 @@ __device__ __forceinline__ void publish_totals(const float (&totals)[kMaxThinCha
 __device__ __forceinline__ void write_partials(const CorrelateJob& job, const BlockSums& block,
                                                int64_t walker, int first_channel) {
   const int depth = job.pass.depth();
-  const int64_t channels = job.pass.wide.size.c;
+  const int64_t channels = job.channels;
   const unsigned offset = threadIdx.x % (kWarpChannels / 4) * 4;
   const unsigned row = threadIdx.x / (kWarpChannels / 4);
   static_assert(kTileThreads == kWarpTerms * kWarpChannels / 4);

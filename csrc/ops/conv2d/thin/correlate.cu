@@ -81,11 +81,12 @@ __global__ void __launch_bounds__(kFinishWarps* kLanes)
   const int terms = pass.depth() + 1;
   const auto index = static_cast<int>(blockIdx.y);
   const uint32_t channel = blockIdx.x * kLanes + seat.lane;
-  const int64_t channels = pass.wide.size.c;
+  const int64_t channels = job.channels;
   const Term term(index, pass.kernel);
   const bool is_bias = index == pass.depth();
   const View4& target = is_bias ? pass.bias : pass.filter;
-  const bool wanted = target.present() && channel < (is_bias ? pass.bias.size.c : channels);
+  const bool wanted =
+      target.present() && channel < (is_bias ? pass.bias.size.c : pass.filter.size.n);
   const int64_t offset =
       is_bias ? target.offset(0, channel, 0, 0) : term.offset_in(target, channel);
   auto* shares = reinterpret_cast<float*>(dynamic_shared_memory());
@@ -130,7 +131,7 @@ template <class T, WideMode M>
 void launch_correlate(Job job, const Context& context) {
   using Wide = WideTile<T, M>;
   const Pass& pass = job.pass;
-  const int64_t channels = pass.wide.size.c;
+  const int64_t channels = job.channels = round_up(pass.wide.size.c, Vector<float>::kSize);
   const int terms = pass.depth() + 1;
   job.slices = Divisor(ceil_div(channels, Wide::kChannels));
   job.channel_groups = channels > kWarpChannels ? Wide::kChannels / kWarpChannels : 1;

@@ -227,10 +227,11 @@ class RowPair {
                                                int first) const {
     using Stored = std::conditional_t<kIsFloat32<T>, float, T>;
     const View4& wide = job_.pass.wide;
-    if (columns_left_ <= 0 || channel >= channels_left_) return;
+    if (columns_left_ <= 0) return;
     Stored* target = static_cast<Stored*>(wide.data) + origin_ + channel * wide.stride.c;
 #pragma unroll
     for (int i = first; i < first + kSize; ++i, target += wide.stride.c) {
+      if (channel + i - first >= channels_left_) break;
       store_pair(target, outputs[0][i], outputs[1][i]);
       if (rows_left_ > 1) store_pair(target + wide.stride.h, outputs[2][i], outputs[3][i]);
     }

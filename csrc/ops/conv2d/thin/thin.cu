@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "ops/conv2d/portable/kernels.h"
 #include "ops/conv2d/stager.h"
 #include "ops/conv2d/thin/pass.h"
 
@@ -14,8 +15,8 @@ bool has_thin_input(const Problem& problem) { return problem.input.c <= kMaxThin
 thin::Pass forward_pass(const Problem& problem, View4 input, View4 output, View4 weight,
                         View4 bias) {
   // Absent tensors need sizes too.
-  input.size = problem.input;
-  output.size = problem.output();
+  if (!input.present()) input.size = problem.input;
+  if (!output.present()) output.size = problem.output();
   weight.size = {problem.out_channels, problem.input.c, problem.kernel, problem.kernel};
   bias.size = {1, problem.out_channels, 1, 1};
 
@@ -53,22 +54,44 @@ thin::Pass reversed(thin::Pass pass) {
   return pass;
 }
 
-// Where expand can write a wide image: in place, or else to scratch.
-View4 target_for(const Problem& problem, const View4& image, const Stager& stager) {
+bool fills_vectors(const Problem& problem, const View4& image) {
+  return image.size.c * size_of(problem.dtype) % kVectorBytes == 0;
+}
+
+// A wide image as dense pixels of whole vectors: itself, or else a copy, perhaps with more
+// channels.
+View4 in_vectors(const Problem& problem, const View4& image, const Context& context) {
+  if (fills_vectors(problem, image)) return Stager(problem.dtype, context).dense(image);
+  const int64_t channels = round_up(image.size.c, kWideMultiple);
+  return portable::with_channels_filled(image, channels, problem.dtype, context);
+}
+
+// Expands to the pass's wide image: in place, or else through scratch.
+void expand_to(const Problem& problem, thin::Pass pass, uint8_t* positions,
+               const Context& context) {
+  const View4 image = pass.wide;
   const bool in_planes = image.dtype == problem.dtype && has_pixel_pairs(image) &&
                          !problem.fusion.upsample && !problem.fusion.pool;
-  return in_planes || is_dense(image, problem.dtype) ? image : stager.scratch(image.size);
+  if (in_planes || (is_dense(image, problem.dtype) && fills_vectors(problem, image))) {
+    return thin::expand(pass, positions, context);
+  }
+  const Dims4& size = image.size;
+  pass.wide = Stager(problem.dtype, context)
+                  .scratch({size.n, round_up(size.c, kWideMultiple), size.h, size.w});
+  thin::expand(pass, positions, context);
+  pass.wide.size = size;
+  copy_image(pass.wide, image, context);
 }
 
 // What correlate can read of a wide image: itself, or else a copy.
-View4 source_for(const Problem& problem, const View4& image, const Stager& stager) {
+View4 source_for(const Problem& problem, const View4& image, const Context& context) {
   const Fusion& fusion = problem.fusion;
   const bool in_planes =
       image.dtype == problem.dtype && image.stride.w == 1 && image.stride.c != 1 &&
       image.size.w * size_of(image.dtype) % kVectorBytes == 0 &&
       steps_are_aligned(image, image.size.c, image.stride.c, kVectorBytes) && !fusion.upsample &&
       !fusion.pool && fusion.activation.kind == ActivationKind::kIdentity;
-  return in_planes ? image : stager.dense(image);
+  return in_planes ? image : in_vectors(problem, image, context);
 }
 
 bool wants_parameters(const Backward& tensors) {
@@ -83,13 +106,12 @@ thin::Pass to_input(const Problem& problem, const Backward& tensors, const View4
 }
 
 void thin_input_backward(const Problem& problem, const Backward& tensors, const Context& context) {
-  const Stager stager(problem.dtype, context);
   const bool for_input = tensors.grad_input.present();
-  const View4 gradient = for_input ? stager.dense(tensors.grad_output)
-                                   : source_for(problem, tensors.grad_output, stager);
+  const View4 gradient = for_input ? in_vectors(problem, tensors.grad_output, context)
+                                   : source_for(problem, tensors.grad_output, context);
   const bool activated = problem.fusion.activation.kind != ActivationKind::kIdentity;
-  const thin::SavedOutput saved{activated ? stager.dense(tensors.output).data : nullptr,
-                                tensors.positions};
+  const thin::SavedOutput saved{
+      activated ? in_vectors(problem, tensors.output, context).data : nullptr, tensors.positions};
   if (wants_parameters(tensors)) {
     thin::correlate(
         forward_pass(problem, tensors.input, gradient, tensors.grad_weight, tensors.grad_bias),
@@ -100,33 +122,27 @@ void thin_input_backward(const Problem& problem, const Backward& tensors, const 
 }
 
 void thin_output_backward(const Problem& problem, const Backward& tensors, const Context& context) {
-  const Stager stager(problem.dtype, context);
   if (wants_parameters(tensors)) {
     const View4 input =
-        tensors.grad_weight.present() ? source_for(problem, tensors.input, stager) : View4{};
+        tensors.grad_weight.present() ? source_for(problem, tensors.input, context) : View4{};
     thin::correlate(reversed(forward_pass(problem, input, tensors.grad_output, tensors.grad_weight,
                                           tensors.grad_bias)),
                     {}, thin::BiasSide::kThin, context);
   }
   if (!tensors.grad_input.present()) return;
-  const View4 target = target_for(problem, tensors.grad_input, stager);
-  thin::expand(to_input(problem, tensors, target, tensors.grad_output), nullptr, context);
-  stager.deliver(target, tensors.grad_input);
+  expand_to(problem, to_input(problem, tensors, tensors.grad_input, tensors.grad_output), nullptr,
+            context);
 }
 
 }  // namespace
 
 void thin_forward(const Problem& problem, const Forward& tensors, const Context& context) {
-  const Stager stager(problem.dtype, context);
-  const auto pass = [&](const View4& input, const View4& output) {
-    return forward_pass(problem, input, output, tensors.weight, tensors.bias);
-  };
-  if (!has_thin_input(problem)) {
-    return thin::contract(pass(stager.dense(tensors.input), tensors.output), {}, context);
-  }
-  const View4 target = target_for(problem, tensors.output, stager);
-  thin::expand(pass(tensors.input, target), tensors.positions, context);
-  stager.deliver(target, tensors.output);
+  const View4 input =
+      has_thin_input(problem) ? tensors.input : in_vectors(problem, tensors.input, context);
+  const thin::Pass pass =
+      forward_pass(problem, input, tensors.output, tensors.weight, tensors.bias);
+  if (!has_thin_input(problem)) return thin::contract(pass, {}, context);
+  expand_to(problem, pass, tensors.positions, context);
 }
 
 void thin_backward(const Problem& problem, const Backward& tensors, const Context& context) {

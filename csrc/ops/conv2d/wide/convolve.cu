@@ -58,8 +58,10 @@ __device__ __forceinline__ void compute_tiles(const ConvolveParams& p, Shared sh
     corner.column += lane_index() % 4 * 2;
 
     const int channel = corner.group * p.channels + corner.channel;
-    if (p.bias.present() && bias_channel < 0) await_previous_kernel();
-    if (p.bias.present() && channel != bias_channel) {
+    // Of blocks that share a tile, the first carries the bias.
+    const bool has_bias = p.bias.present() && (Pixels > kMaxSharedTile || blockIdx.y == 0);
+    if (has_bias && bias_channel < 0) await_previous_kernel();
+    if (has_bias && channel != bias_channel) {
       bias_channel = corner.channel < p.channels ? channel : INT32_MAX;
       for (int i = 0; i < 2; ++i) {
         if (corner.channel + i * second_channel >= p.channels) break;
@@ -88,6 +90,13 @@ __device__ __forceinline__ void compute_tiles(const ConvolveParams& p, Shared sh
           sums, phases_of(p, corner), hand_over);
     } else {
       products.template accumulate<T>(sums, phases_of(p, corner), hand_over);
+    }
+    if constexpr (Pixels <= kMaxSharedTile) {
+      if (p.tiling.parts > 1 &&
+          !join_parts(sums, p.join, tile * p.tiling.team + member, shared.rings.is_last[group],
+                      kFirstStoreBarrier + group)) {
+        return;
+      }
     }
     if constexpr (sizeof(T) == 2) {
       if (boxes) {
@@ -245,7 +254,14 @@ void convolve(const Convolution& job, const ConvolveTiling& tiling, const Contex
   p.weights = map_weights(job, tiling, p.weight_rows);
   p.transposed_weights = job.weights.transposed;
 
-  const LaunchShape shape{static_cast<unsigned>(p.tiling.blocks), kThreads, p.tiling.shared_bytes};
+  if (tiling.parts > 1) {
+    const size_t sums =
+        size_t{kTileChannels} * tiling.pixels * tiling.team * tiling.tiles * tiling.parts;
+    p.join = {static_cast<float4*>(context.workspace->take(sums * sizeof(float))),
+              take_counters(kMaxJoins, context)};
+  }
+
+  const LaunchShape shape{dim3(tiling.blocks, tiling.parts), kThreads, p.tiling.shared_bytes};
   if (filter.split) {
     if (p.tiling.pixels == 128) return launch<convolve_tiles<float, 128, true>>(context, shape, p);
     return launch<convolve_tiles<float, 64, true>>(context, shape, p);

@@ -11,6 +11,7 @@ namespace tno::conv2d::wide {
 struct Rings {
   Ring<kMaxPixelStages> pixels;
   Ring<kMaxWeightStages> weights;
+  bool is_last[2];  // For each warpgroup: see join.cuh.
 };
 static_assert(sizeof(Rings) <= kBarrierBytes);
 

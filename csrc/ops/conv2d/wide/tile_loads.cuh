@@ -4,6 +4,7 @@
 #include "core/divisor.h"
 #include "core/launch.cuh"
 #include "ops/conv2d/wide/epilogue.cuh"
+#include "ops/conv2d/wide/join.cuh"
 #include "ops/conv2d/wide/kernels.h"
 #include "ops/conv2d/wide/products.cuh"
 
@@ -26,6 +27,7 @@ struct ConvolveParams {
   ConvolveTiling tiling;
   Digits digits;
   Epilogue epilogue;
+  Join join;
   View4 bias;
   int images, channels;  // Of the output, and of one group.
   int64_t row_stride, column_stride;
@@ -69,6 +71,7 @@ __device__ __forceinline__ Phases phases_of(const ConvolveParams& p, const Corne
 template <class T, int Planes, class Body>
 __device__ __forceinline__ void for_each_slice(const ConvolveParams& p, unsigned tiles,
                                                const Body& body) {
+  const int first_slice = static_cast<int>(blockIdx.y) * p.tiling.slices;
   for (unsigned tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     const Corner corner = locate(p, tile);
     const auto [y, x] = phases_of(p, corner);
@@ -80,7 +83,8 @@ __device__ __forceinline__ void for_each_slice(const ConvolveParams& p, unsigned
           const Run across = p.stencil.x.run[x.first_run + j];
 #pragma unroll 1
           for (int slice = 0; slice < p.tiling.slices; ++slice) {
-            body(corner, plane, down, across, slice * static_cast<int>(kSliceBytes / sizeof(T)));
+            body(corner, plane, down, across,
+                 (first_slice + slice) * static_cast<int>(kSliceBytes / sizeof(T)));
           }
         }
       }

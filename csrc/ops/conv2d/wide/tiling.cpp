@@ -83,7 +83,8 @@ void place_stages(const ConvolveShape& shape, const Stencil& stencil, ConvolveTi
       t.pixel_stages * t.pixel_stage_bytes + t.weight_stages * t.weight_stage_bytes + kBarrierBytes;
 }
 
-// Completes a tiling whose pixels, images, team and spread are given. False if it cannot run.
+// Completes a tiling whose pixels, images, team, spread and parts are given. False if it cannot
+// run.
 bool lay_out(const ConvolveShape& shape, const Stencil& stencil, ConvolveTiling& t,
              const GpuInfo& gpu) {
   const auto& [y, x] = stencil;
@@ -95,8 +96,9 @@ bool lay_out(const ConvolveShape& shape, const Stencil& stencil, ConvolveTiling&
   t.tiles = t.channel_blocks * shape.filter.groups * stencil.phases() * t.strips * t.bands *
             t.image_groups;
   t.blocks = std::min(t.tiles, gpu.multiprocessors);
-  t.slices = blocks_of(shape.in_channels * size_of(shape.dtype), kSliceBytes);
-  t.steps = blocks_of(shape.in_channels * size_of(shape.dtype), kStepBytes);
+  const int64_t bytes = shape.in_channels * size_of(shape.dtype);
+  t.slices = blocks_of(bytes, t.parts * kSliceBytes);
+  t.steps = blocks_of(std::min<int64_t>(bytes, t.slices * kSliceBytes), kStepBytes);
 
   t.line_bytes = (kStripWidth + x.window - 1) * kSliceBytes;
   t.pixel_box_bytes = (t.rows + y.window - 1) * t.images * t.line_bytes;
@@ -148,10 +150,28 @@ double tile_cycles(const ConvolveShape& shape, const ConvolveTiling& t, const Wo
   return std::max({turn, (turn + chores) / 2, store_cycles(shape, t)});
 }
 
-void consider_tiles(const ConvolveShape& shape, const Steps& spread, const GpuInfo& gpu,
-                    Cheapest<ConvolveTiling>& cheapest) {
+// Nothing hides a block's first load or its last store.
+double end_cycles(const ConvolveShape& shape, const ConvolveTiling& t) {
   // A pool is long straight code, so a block's first tile waits for every line of its instructions.
   constexpr double kPoolCyclesPerPixel = 12, kFirstPoolCyclesPerPixel = 30;
+  constexpr double kJoinCycles = 2800, kTripCycles = 400;
+  const double pool = t.tiles > t.blocks ? kPoolCyclesPerPixel : kFirstPoolCyclesPerPixel;
+  const double part_bytes = 4.0 * t.team * t.pixels * kTileChannels;
+  const double join =
+      kJoinCycles + part_bytes / kStoreRate + t.parts * (kTripCycles + part_bytes / kLoadRate);
+  return t.pixel_box_bytes / kLoadRate + store_cycles(shape, t) / t.team +
+         (shape.pool ? pool * t.pixels : 0) + (t.pixels > kMaxSmallTile ? kLostOverlapCycles : 0) +
+         (t.parts > 1 ? join : 0);
+}
+
+// The join counts on a block for each part of each tile.
+bool may_share(const ConvolveTiling& whole, int parts, const GpuInfo& gpu) {
+  return whole.pixels <= kMaxSharedTile && whole.slices > 1 &&
+         whole.tiles * whole.team <= kMaxJoins && whole.tiles * parts <= gpu.multiprocessors;
+}
+
+void consider_tiles(const ConvolveShape& shape, const Steps& spread, const GpuInfo& gpu,
+                    Cheapest<ConvolveTiling>& cheapest) {
   const Stencil stencil = shape.stencil(spread);
   const Work mean = work_of(stencil, [](const Sweep& sweep, auto field) {
     return static_cast<double>(sweep.total(field)) / sweep.phases;
@@ -159,21 +179,26 @@ void consider_tiles(const ConvolveShape& shape, const Steps& spread, const GpuIn
   const Work most = work_of(stencil, [](const Sweep& sweep, auto field) {
     return static_cast<double>(sweep.most(field));
   });
+  const auto consider = [&](const ConvolveTiling& t) {
+    cheapest.consider(t, end_cycles(shape, t) + tile_cycles(shape, t, most) +
+                             (blocks_of(t.tiles, t.blocks) - 1) * tile_cycles(shape, t, mean));
+  };
   // 224 pixels suit the images of 7 * 2^k pixels that ImageNet networks have.
   for (const int pixels : {256, 224, 128, 64}) {
     // Split products need a second set of sums.
     if (shape.filter.split && pixels > kMaxSmallTile) continue;
     for (int team = 1; team <= (shape.output.c > kTileChannels ? 2 : 1); ++team) {
       for (int images = 1; images <= kMaxTileImages; images *= 2) {
-        ConvolveTiling t{.pixels = pixels, .images = images, .team = team, .spread = spread};
-        if (!lay_out(shape, stencil, t, gpu)) continue;
-        const double pool = t.tiles > t.blocks ? kPoolCyclesPerPixel : kFirstPoolCyclesPerPixel;
-        // Nothing hides a block's first load or its last store.
-        const double ends = t.pixel_box_bytes / kLoadRate + store_cycles(shape, t) / team +
-                            (shape.pool ? pool * pixels : 0) +
-                            (pixels > kMaxSmallTile ? kLostOverlapCycles : 0);
-        cheapest.consider(t, ends + tile_cycles(shape, t, most) +
-                                 (blocks_of(t.tiles, t.blocks) - 1) * tile_cycles(shape, t, mean));
+        ConvolveTiling whole{
+            .pixels = pixels, .images = images, .team = team, .spread = spread, .parts = 1};
+        if (!lay_out(shape, stencil, whole, gpu)) continue;
+        consider(whole);
+        for (const int parts : {2, 3, 4, 6, 8, 12}) {
+          if (!may_share(whole, parts, gpu)) break;
+          ConvolveTiling shared = whole;
+          shared.parts = ceil_div(whole.slices, ceil_div(whole.slices, parts));
+          if (lay_out(shape, stencil, shared, gpu)) consider(shared);
+        }
       }
     }
   }

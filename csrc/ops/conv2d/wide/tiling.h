@@ -16,6 +16,8 @@ constexpr int kBarrierBytes = 512;
 
 constexpr int kTapBytes = kTileChannels * kSliceBytes;
 constexpr int kMaxTileImages = 4;
+// Tiles whose sums several blocks share (see join.cuh): their pixels, and their warpgroups in all.
+constexpr int kMaxSharedTile = 128, kMaxJoins = 128;
 constexpr int kMaxPixelStages = 8;
 constexpr int kMaxWeightStages = 12;
 
@@ -28,7 +30,8 @@ struct ConvolveTiling {
   Steps spread;  // See stencil.h.
   int channel_blocks, strips, bands, image_groups;
   int tiles, blocks;
-  int slices;  // Of one group's input channels.
+  int parts;   // Blocks that share each tile's input channels: see join.cuh.
+  int slices;  // Of one group's input channels, or of a part of them.
   int steps;   // The wgmmas that span those channels.
   int line_bytes, pixel_box_bytes, pixel_stage_bytes;
   int weight_stage_bytes;  // Up to kStageTaps of one row of taps, for each of the team.
