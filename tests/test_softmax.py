@@ -20,10 +20,12 @@ IN_A_CLUSTER = [(3, 16_384, 1), (3, 20_001, 1), (2, 100_000, 1), (2, 9_000, 3), 
 TILED_ROWS = [(5_000_000 // n, n, 1) for n in (2, 3, 7, 10, 15, 19, 21, 27, 31, 63)]
 TILED_COLUMNS = [(99_000, 5, 3), (9_000, 64, 4), (99, 21, 999), (9, 4_096, 31), (5, 150, 2_048)]
 ROWS_WITH_EDGES = [(30_000, 67, 1), (9_000, 255, 1), (4_000, 1_023, 1), (900, 4_099, 1)]
-VECTOR_COLUMNS = [(9, 3, 50_000), (3, 21, 40_000), (900, 77, 24), (9, 256, 1_000), (1, 4_096, 520)]
+FEW_ROWS = [(9, n, 50_008) for n in (1, 2, 3, 4)]
+VECTOR_COLUMNS = [(9, 5, 50_000), (3, 21, 40_000), (900, 77, 24), (9, 256, 1_000), (1, 4_096, 520)]
 # Their rows start at two, four or eight places within a vector of 16-bit values.
 RAGGED_COLUMNS = [(2, 25, 99_999), (9, 256, 999), (9, 200, 998), (30, 500, 196), (1, 4_096, 521)]
 SHORT_COLUMNS = [(3, n, 999_999 // n // 2 * 2 + 1) for n in (1, 4, 5, 8, 9, 16, 17, 21, 24)]
+STRIPS = [(1, 256, 1_024), (9, 97, 777), (3, 1_001, 33), (2, 500, 999), (64, 64, 154)]
 PARTLY_ON_CHIP = [(3, 240_000, 1), (3, 480_001, 1)]
 READ_TWICE = [
     (2, 1_000_000, 1),
@@ -32,7 +34,7 @@ READ_TWICE = [
     (2, 40_001, 67),
     (2, 40_000, 40),
 ]
-LARGE_COLUMNS = TILED_COLUMNS + VECTOR_COLUMNS + RAGGED_COLUMNS + SHORT_COLUMNS
+LARGE_COLUMNS = TILED_COLUMNS + FEW_ROWS + VECTOR_COLUMNS + RAGGED_COLUMNS + SHORT_COLUMNS + STRIPS
 LARGE = TILED_ROWS + ROWS_WITH_EDGES + LARGE_COLUMNS + PARTLY_ON_CHIP + READ_TWICE
 
 
@@ -114,6 +116,7 @@ ONE_OF_EACH_KIND = [
     (5, 256, 1_025),
     (2, 3_001, 200),
     (2, 90_000, 9),
+    (9, 3, 50_008),
 ]
 
 

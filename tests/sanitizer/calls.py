@@ -57,6 +57,13 @@ FURTHER_SAMPLES = {
         for kind in (1, -1, -2, -3, -4, -6)
         for shape in ((3, 67), _PACKED)
     ],
+    # NCHW, which is copied in squares and, on a small GPU, in runs.
+    "conv2d": [
+        Sample(
+            {"input": (1, 8, side, side), "weight": (64, 8, 3, 3)}, {"padding": 1}, gpu_only=True
+        )
+        for side in (8, 56)
+    ],
     "add": _ARITHMETIC,
     "mul": _ARITHMETIC,
     "max_pool2d": [
@@ -76,7 +83,9 @@ FURTHER_SAMPLES = {
         one_input(2, 16_001, dim=1),
         *(one_input(24 // length + 1, length, 1_025, dim=1) for length in (3, 7, 13, 21)),
         one_input(1, 21, 35, 35, dim=1).but(channels_last=True),
+        *(one_input(1, length, 136_000 // length // 8 * 8, dim=1) for length in (1, 2, 3)),
         one_input(1, 100, 301, dim=1),
+        *(one_input(1, length, 8_000 // length, dim=1) for length in (250, 500, 1_000)),
         one_input(2, 72, 16, 16, dim=1).but(channels_last=True),
     ],
 }
@@ -280,7 +289,8 @@ def styles_of(op, sample, precision, draws):
         if style.cast and precision.dtype not in OTHER_16_BITS:
             continue
         is_wanted = sample in op.examples or (is_small and op.name in style.always_for)
-        is_wanted |= style.name == "with gaps" and sample in FURTHER_SAMPLES.get(op.name, ())
+        if sample in FURTHER_SAMPLES.get(op.name, ()):
+            is_wanted |= style.name == "with gaps" or (op.name == "conv2d" and bool(style.cast))
         if is_wanted or draws.random() < share:
             yield style
 

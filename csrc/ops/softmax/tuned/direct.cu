@@ -10,7 +10,7 @@ namespace {
 struct Plan {
   Job job;
   Teams teams;
-  Divisor by_team, by_inner;
+  Divisor by_team, by_inner, by_strip;
   bool is_aligned;
 };
 
@@ -32,20 +32,36 @@ __device__ __forceinline__ Share<T, Pass, 1> elements_of(const Plan& plan, uint3
   return share;
 }
 
+// From a thread's summary to its line's, where a block's threads take `lines` lines in turn.
+template <class Pass, class F>
+__device__ __forceinline__ Summary<F> merge_strip(const Summary<F>& own, int lines) {
+  __shared__ Summary<F> of_warps[kMostThreads];
+  const int lane = threadIdx.x % kWarp, entries = blockDim.x / kWarp * lines;
+  const Summary<F> warp = merge_lanes<Pass>(own, kWarp, lines);
+  if (lane < lines) of_warps[threadIdx.x / kWarp * lines + lane] = warp;
+  __syncthreads();
+  return merge_lanes<Pass>(
+      merge_all<Pass>(of_warps + lane, (entries - lane + kWarp - 1) / kWarp, kWarp), kWarp, lines);
+}
+
 template <class T, class Pass, Items kKind, int kItems>
 __global__ void __launch_bounds__(kMostThreads, 2)
     direct_kernel(const __grid_constant__ Plan plan) {
   using F = Compute<T>;
-  constexpr int kLanes = kKind == Items::kElements ? 1 : Vector<T>::kSize, kBody = kItems * kLanes;
+  constexpr bool kIsStrip = kKind == Items::kStrip,
+                 kInElements = kIsStrip || kKind == Items::kElements;
+  constexpr int kLanes = kInElements ? 1 : Vector<T>::kSize, kBody = kItems * kLanes;
   constexpr bool kHasEdges = kKind == Items::kVectorsAndEdges;
   const Job& job = plan.job;
-  uint32_t line_in_block = threadIdx.x;
-  const Team team{plan.teams.size, static_cast<int>(plan.by_team.split(line_in_block))};
+  uint32_t outer = threadIdx.x;
+  const uint32_t inner = (kIsStrip ? plan.by_strip : plan.by_team).split(outer);
+  const uint32_t line_in_block = kIsStrip ? inner : outer;
+  const Team team{plan.teams.size, static_cast<int>(kIsStrip ? outer : inner)};
   const int64_t line = int64_t{block_number(!Pass::kHasPeak)} * plan.teams.in_block + line_in_block;
 
   Share<T, Pass, kLanes> body;
   Share<T, Pass, 1> head{}, tail{};
-  if constexpr (kKind == Items::kElements) {
+  if constexpr (kInElements) {
     body = elements_of<T, Pass>(plan, line, team);
   } else {
     const Row<T> row(line, kHasEdges ? job.length : job.length & -kLanes);
@@ -68,15 +84,20 @@ __global__ void __launch_bounds__(kMostThreads, 2)
       tail.template load<Load::kPlain, 0, 1, kBody + 1>(held);
     }
   };
-  if constexpr (kKind == Items::kElements) {
+  if constexpr (kInElements) {
     load.template operator()<Load::kPlain>();
   } else if (plan.is_aligned) {
     load.template operator()<Load::kOnce>();
   } else {
     load.template operator()<Load::kMisaligned>();
   }
-  held.finish(team.lanes(), team.size > kWarp,
-              [&](const Summary<F>& warp) { return team.merge_warps<Pass>(warp); });
+  if constexpr (kIsStrip) {
+    held.finish(1, true,
+                [&](const Summary<F>& own) { return merge_strip<Pass>(own, plan.teams.in_block); });
+  } else {
+    held.finish(team.lanes(), team.size > kWarp,
+                [&](const Summary<F>& warp) { return team.merge_warps<Pass>(warp); });
+  }
   body.template store<0, kItems>(held);
   if constexpr (kHasEdges) {
     head.template store<0, 1, kBody>(held);
@@ -97,12 +118,18 @@ void launch_teams(const Plan& plan, const Context& context) {
 }  // namespace
 
 void direct_softmax(const Job& job, const Teams& teams, const Context& context) {
-  const Plan plan{job, teams, Divisor(teams.size), Divisor(static_cast<uint32_t>(job.inner)),
+  const Plan plan{job,
+                  teams,
+                  Divisor(teams.size),
+                  Divisor(static_cast<uint32_t>(job.inner)),
+                  Divisor(teams.in_block),
                   has_aligned_operands(job)};
   with_tuned_pass(job, [&]<class T, class Pass>(T, Pass) {
     switch (teams.kind) {
       case Items::kElements:
         return launch_teams<T, Pass, Items::kElements>(plan, context);
+      case Items::kStrip:
+        return launch_teams<T, Pass, Items::kStrip, 4>(plan, context);
       case Items::kVectors:
         return launch_teams<T, Pass, Items::kVectors>(plan, context);
       case Items::kVectorsAndEdges:

@@ -11,9 +11,10 @@ namespace {
 
 // The direct kernel
 
+// Up to here, the other kernels' longer start costs more than reaching single elements does.
+constexpr int64_t kSmallJob = 8192;  // Elements for each multiprocessor.
+
 std::optional<Items> items_for(const Job& job, const GpuInfo& gpu) {
-  // Up to here, the other kernels' longer start costs more than reaching single elements does.
-  constexpr int64_t kSmallJob = 8192;  // Elements for each multiprocessor.
   const bool is_small = job.count() <= kSmallJob * gpu.multiprocessors;
   if (job.inner == 1 && job.length % lanes_of(job) == 0) return Items::kVectors;
   if (job.inner == 1 && job.length >= (is_small ? 256 : 8 * lanes_of(job)))
@@ -62,6 +63,23 @@ std::optional<Teams> teams_for(const Job& job, const GpuInfo& gpu) {
                std::max((are_many ? 256 : 128) / team, 1)};
 }
 
+// For a small job's strided lines that are too long for a few threads each.
+std::optional<Teams> strip_for(const Job& job, const GpuInfo& gpu) {
+  const int64_t share = job.count() / gpu.multiprocessors;
+  // A warp of the columns kernel holds shorter ones, if they are whole vectors of 4 or more.
+  const bool has_vectors =
+      lanes_of(job) >= 4 && (!job.is_transposed || job.inner % lanes_of(job) == 0);
+  if (job.inner == 1 || share >= kSmallJob || job.length <= (has_vectors ? 80 : kWarp)) return {};
+
+  const bool is_tiny = 3 * share < kSmallJob;
+  const int lines = is_tiny || job.is_transposed || job.length > kMostThreads ? 8 : 16;
+  const auto team = static_cast<int>(std::min<int64_t>(
+      round_up(ceil_div(job.length, is_tiny ? 4 : 8), kWarp / lines), kMostThreads / lines));
+  const int64_t items = ceil_div(job.length, team);
+  if (items > most_items(size_of(job.dtype), job.is_backward, Items::kStrip)) return {};
+  return Teams{Items::kStrip, static_cast<int>(items), team, lines};
+}
+
 // Long rows
 
 RowParts row_parts_for(const Job& job, const GpuInfo& gpu) {
@@ -89,6 +107,13 @@ RowParts row_parts_for(const Job& job, const GpuInfo& gpu) {
 }
 
 // Columns
+
+bool suits_few_rows(const Job& job, const GpuInfo& gpu) {
+  constexpr int64_t kTinyJob = 1024;  // Elements for each multiprocessor: then each takes a thread.
+  return job.count() > kTinyJob * gpu.multiprocessors && job.length <= kFewRows &&
+         job.inner % lanes_of(job) == 0 && !job.is_transposed &&
+         job.inner * kFewRows <= INT32_MAX && job.lines() / lanes_of(job) <= INT32_MAX / 2;
+}
 
 bool suits_short_columns(const Job& job) {
   constexpr int kFewestColumns = 1024;  // With fewer, each slab's last warp repeats too many.
@@ -180,13 +205,16 @@ Columns columns_for(const Job& job, const GpuInfo& gpu) {
 bool tuned_takes_transposed(Job job, const GpuInfo& gpu) {
   job.is_transposed = true;
   // With room for only one block on each multiprocessor, a copy first is faster.
-  return teams_for(job, gpu) || suits_short_columns(job) || suits_columns(job, gpu) ||
+  return teams_for(job, gpu) || strip_for(job, gpu) || suits_short_columns(job) ||
+         suits_columns(job, gpu) ||
          tiling_for(job, gpu).split.held_bytes <= gpu.shared_bytes_per_block / 2;
 }
 
 void tuned_softmax(const Job& job, const Context& context) {
   const GpuInfo& gpu = context.gpu;
+  if (suits_few_rows(job, gpu)) return softmax_of_few_rows(job, context);
   if (const auto teams = teams_for(job, gpu)) return direct_softmax(job, *teams, context);
+  if (const auto strip = strip_for(job, gpu)) return direct_softmax(job, *strip, context);
   if (job.inner == 1 && job.length > kMostThreads)
     return softmax_of_long_rows(job, row_parts_for(job, gpu), context);
   if (suits_short_columns(job)) return softmax_of_short_columns(job, context);

@@ -39,10 +39,12 @@ inline bool has_aligned_operands(const Job& job) {
 
 // Lines that a block's registers hold: direct.cu
 
-enum class Items : uint8_t { kElements, kVectors, kVectorsAndEdges };
+// With kStrip they are elements too, but neighbouring lanes take neighbouring lines.
+enum class Items : uint8_t { kElements, kStrip, kVectors, kVectorsAndEdges };
 
 constexpr int most_items(int element_size, bool is_backward, Items kind) {
   const int held = most_held(element_size, is_backward);
+  if (kind == Items::kStrip) return std::min(held, 16);
   return kind == Items::kElements ? held : std::min(held * element_size / kVectorBytes, 4);
 }
 
@@ -87,6 +89,12 @@ struct Columns {
 };
 
 void softmax_of_columns(const Job& job, const Columns& columns, const Context& context);
+
+// The shortest strided lines that lie in whole vectors: few_rows.cu
+
+constexpr int kFewRows = 4;
+
+void softmax_of_few_rows(const Job& job, const Context& context);
 
 // Short strided lines that do not lie in whole vectors: short_columns.cu
 

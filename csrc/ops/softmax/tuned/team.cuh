@@ -41,26 +41,27 @@ __device__ __forceinline__ Compute<T> widen_lane(const Pack<T, N>& pack, int lan
   }
 }
 
-// Combines the values of `width` neighbouring lanes, a power of two, for each of them.
+// Combines the values of every `step`-th of `width` neighbouring lanes, for each of them. Both are
+// powers of two.
 template <class F, class Combine>
-__device__ __forceinline__ F across_lanes(F value, int width, const Combine& combine) {
+__device__ __forceinline__ F across_lanes(F value, int width, int step, const Combine& combine) {
 #pragma unroll
   for (int gap = 1; gap < kWarp; gap *= 2) {
     if (gap >= width) break;
-    value = combine(value, __shfl_xor_sync(kWholeWarp, value, gap));
+    if (gap >= step) value = combine(value, __shfl_xor_sync(kWholeWarp, value, gap));
   }
   return value;
 }
 
 template <class Pass, class F>
-__device__ __forceinline__ F peak_of_lanes(F peak, int width) {
+__device__ __forceinline__ F peak_of_lanes(F peak, int width, int step = 1) {
   if constexpr (!Pass::kHasPeak) return peak;
-  return across_lanes(peak, width, [](F a, F b) { return fmax(a, b); });
+  return across_lanes(peak, width, step, [](F a, F b) { return fmax(a, b); });
 }
 
 template <class F>
-__device__ __forceinline__ F total_of_lanes(F total, int width) {
-  return across_lanes(total, width, [](F a, F b) { return a + b; });
+__device__ __forceinline__ F total_of_lanes(F total, int width, int step = 1) {
+  return across_lanes(total, width, step, [](F a, F b) { return a + b; });
 }
 
 // What a part's total would have been under a higher peak.
@@ -74,9 +75,9 @@ __device__ __forceinline__ F total_under(F peak, const Summary<F>& part) {
 }
 
 template <class Pass, class F>
-__device__ __forceinline__ Summary<F> merge_lanes(const Summary<F>& own, int width) {
-  const F peak = peak_of_lanes<Pass>(own.peak, width);
-  return {peak, total_of_lanes(total_under<Pass>(peak, own), width)};
+__device__ __forceinline__ Summary<F> merge_lanes(const Summary<F>& own, int width, int step = 1) {
+  const F peak = peak_of_lanes<Pass>(own.peak, width, step);
+  return {peak, total_of_lanes(total_under<Pass>(peak, own), width, step)};
 }
 
 // The same by one thread, for summaries that lie `step` apart.
