@@ -43,14 +43,23 @@ def test_keeps_the_memory_format_and_meta_agrees(device, shape, memory_format):
 
 
 @pytest.mark.parametrize("factor", [1, 3, (1, 2), (4, 3)], ids=str)
-def test_any_whole_factor_batched_or_not(device, factor):
-    x = torch.randn(3, 5, 4, device=device, requires_grad=True)
+@pytest.mark.parametrize("width", [4, 7])
+def test_any_whole_factor_batched_or_not(device, factor, width):
+    x = torch.randn(3, 5, width, device=device, requires_grad=True)
     expected = F.interpolate(x[None], scale_factor=factor)[0]
     grad = torch.randint_like(expected, -8, 9)
     expected_grad = torch.autograd.grad(expected, x, grad)
     for output in (tno.upsample_nearest2d(x, factor), tno.upsample_nearest2d(x[None], factor)[0]):
         assert_same(output, expected)
         assert_same(torch.autograd.grad(output, x, grad), expected_grad)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("factor", [2, 3, (1, 5)], ids=str)
+@pytest.mark.parametrize("width", [1, 7, 14, 33])
+def test_many_rows_that_are_no_whole_vectors(cuda, width, factor, dtype):
+    x = torch.randn(7, 333, 31, width, device=cuda).to(dtype)
+    assert_same(tno.upsample_nearest2d(x, factor), F.interpolate(x, scale_factor=factor))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "core/windows_2x2.cuh"
 
@@ -24,14 +25,14 @@ __global__ void __launch_bounds__(kThreads) reduce_any_kernel(const Plan plan) {
 
   const T* corner =
       plan.big.at<T>({place.n, place.c, place.y * plan.window_height, place.x * plan.window_width});
-  const uint32_t cells = plan.window_height * plan.window_width;
   typename Rule::template Fold<Compute<T>> folds[kLanes];
-  for (uint32_t first = 0; first < cells; first += kInFlight) {
+  // split(cell) leaves the cell's row, and returns its column.
+  const auto take_trip = [&](uint32_t first, uint32_t cells, const auto& split) {
     Pack<T, kLanes> packs[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       uint32_t row = min(first + i, cells - 1);
-      const uint32_t column = plan.window_columns.split(row);
+      const uint32_t column = split(row);
       packs[i].load(corner + (row * plan.big.stride.y + column * plan.big.stride.x));
     }
 #pragma unroll
@@ -40,6 +41,16 @@ __global__ void __launch_bounds__(kThreads) reduce_any_kernel(const Plan plan) {
       for (int lane = 0; lane < kLanes; ++lane) {
         if (first + i < cells) folds[lane].offer(widen(packs[i][lane]), first + i);
       }
+    }
+  };
+  if (plan.window_height == 3 && plan.window_width == 3) {
+    // With constants, the most common of these windows takes half the instructions.
+    static_assert(kInFlight >= 3 * 3);
+    take_trip(0, 3 * 3, [](uint32_t& cell) { return std::exchange(cell, cell / 3) % 3; });
+  } else {
+    const uint32_t cells = plan.window_height * plan.window_width;
+    for (uint32_t first = 0; first < cells; first += kInFlight) {
+      take_trip(first, cells, [&](uint32_t& cell) { return plan.window_columns.split(cell); });
     }
   }
   write_folds<T, Rule>(plan, place, folds);
