@@ -40,7 +40,11 @@ Choice fastest(const Product& product, bool allow_tf32, double small_time, const
   const Plan tiles =
       gpu.capability == kHopper ? tiles::plan_product(product, allow_tf32, gpu) : Plan{};
   if (small_time < std::min(portable.time, tiles.time)) return kSmall;
-  if (tiles.time < portable.time) return {Family::kTiles, "tiles", tiles.tiling, tiles.rest};
+  // The estimates are for one product repeated. Between others, as in a backward pass, the
+  // portable kernels lose about this much.
+  constexpr double kAmongOthers = 0.5;
+  if (tiles.time < portable.time + kAmongOthers)
+    return {Family::kTiles, "tiles", tiles.tiling, tiles.rest};
   return {Family::kPortable, "portable", portable.tiling};
 }
 

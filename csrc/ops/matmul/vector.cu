@@ -148,7 +148,7 @@ Team narrowed(Team team, const View4& matrix, int pack, const GpuInfo& gpu) {
   };
   const auto blocks = [&](Team each) { return n * c * ceil_div(lines, each.size() * pack); };
   Team narrow = team;
-  while (turns(narrow) > 1 && narrow.size() * pack * size_of(matrix.dtype) > kVectorBytes &&
+  while (turns(narrow) > 1 && narrow.size() * pack * size_of(matrix.dtype) > kSectorBytes &&
          2 * blocks(narrow) <= gpu.multiprocessors) {
     --narrow.shift;
   }
