@@ -6,6 +6,7 @@
 #include "core/full_pack.cuh"
 #include "core/launch.cuh"
 #include "ops/rearrange/overlay.h"
+#include "ptx/fetch.cuh"
 
 namespace tno::rearrange {
 namespace {
@@ -59,12 +60,18 @@ __device__ __forceinline__ uint32_t covered_lanes(const Job& job, int column) {
   return below(job.sides[0].length - column) & ~below(-column);
 }
 
+// Null for a zero.
 template <class T>
-__device__ __forceinline__ T element(const Job& job, uint32_t index, const Place& at) {
+__device__ __forceinline__ const T* source_of(const Job& job, uint32_t index, const Place& at) {
   const bool covered = at.row_is_covered & (static_cast<uint32_t>(at.column) < job.sides[0].length);
   const auto* source = static_cast<const T*>(covered ? job.block : job.under);
   const uint32_t offset = covered ? at.row_offset + at.column * job.sides[0].stride : index;
-  return source != nullptr ? source[offset] : 0;
+  return source != nullptr ? source + offset : nullptr;
+}
+
+template <class T>
+__device__ __forceinline__ T value_at(const T* source) {
+  return source != nullptr ? *source : 0;
 }
 
 // A pack of rows that are no shorter than it.
@@ -107,10 +114,12 @@ __global__ void __launch_bounds__(kThreads) overlay_kernel(const __grid_constant
   T* output = static_cast<T*>(job.output);
   if (block < job.loose_blocks) {
     const uint32_t index = job.whole + block * kThreads + threadIdx.x;
-    const Place place = find(job, index);
+    const bool exists = index < job.count;
+    const T* const source = exists ? source_of<T>(job, index, find(job, index)) : nullptr;
+    if (source != nullptr) prefetch_before_await(source);
     await_previous_kernel();
     release_next_kernel();
-    if (index < job.count) output[index] = element<T>(job, index, place);
+    if (exists) output[index] = value_at(source);
     return;
   }
   const uint32_t index = ((block - job.loose_blocks) * kThreads + threadIdx.x) * kLanes;
@@ -121,7 +130,7 @@ __global__ void __launch_bounds__(kThreads) overlay_kernel(const __grid_constant
   if (!job.has_short_rows)
     return pack_of_two_rows<T>(job, index, first, last).store_global(output + index);
   FullPack<T> pack;
-  pack.fill([&](int i) { return element<T>(job, index + i, find(job, index + i)); });
+  pack.fill([&](int i) { return value_at(source_of<T>(job, index + i, find(job, index + i))); });
   pack.store_global(output + index);
 }
 

@@ -44,12 +44,15 @@ struct Overlay {
     return count;
   }
 
-  // Whether the tuned kernel takes it. A block in another layout is better left to a transpose.
+  // Whether the tuned kernel takes it. A large block in another layout is better left to a
+  // transpose.
   bool fits_kernel() const {
+    constexpr int64_t kSmall = 1 << 17;
     int64_t reach = 0;
     for (int dim = 0; dim < rank; ++dim) reach += sides[dim].size * sides[dim].block_stride;
-    return rank > 0 && sides[0].block_stride <= 1 && count() < INT32_MAX / 2 && reach < INT32_MAX &&
-           is_vector_aligned(output) && is_vector_aligned(under);
+    return rank > 0 && (sides[0].block_stride <= 1 || count() <= kSmall) &&
+           count() < INT32_MAX / 2 && reach < INT32_MAX && is_vector_aligned(output) &&
+           is_vector_aligned(under);
   }
 };
 
