@@ -66,6 +66,13 @@ def test_denormals_overflow_and_nan_give_the_same_bits(device, dtype, steps):
     assert_backends_agree(grid.to(device), steps, expected)
 
 
+@pytest.mark.parametrize("steps", [2, 5])
+@pytest.mark.parametrize("shape", [(256, 1_398), (3_456, 150), (7, 99, 801)], ids=str)
+def test_few_steps_of_grids_that_take_two_small_tiles_each(cuda, shape, steps):
+    grid = torch.randn(shape, device=cuda)
+    assert_backends_agree(grid, steps, both_sweeps(grid, steps, "naive"))
+
+
 def test_the_ring_survives_every_step(device):
     grid = torch.randn(3, 35, 50, device=device)
     ring = torch.ones_like(grid, dtype=torch.bool)

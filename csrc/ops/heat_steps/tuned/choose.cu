@@ -46,6 +46,12 @@ std::optional<SmallTiles> for_few_cells(const Grids& grids, int steps, const Gpu
   return cut ? cut : whole;
 }
 
+// Over few steps, two such tiles for each multiprocessor still beat the walk's long start.
+std::optional<SmallTiles> for_few_steps(const Grids& grids, int steps, GpuInfo gpu) {
+  gpu.multiprocessors *= 2;
+  return steps <= kFewSteps ? for_few_cells(grids, steps, gpu) : std::nullopt;
+}
+
 // For many grids, or tall ones, that would fill less than half of the walk's narrower tile.
 std::optional<SmallTiles> for_narrow_grids(const Grids& grids, int steps, const GpuInfo& gpu) {
   constexpr int kWidest = 64, kUsualThreads = 128;
@@ -93,6 +99,9 @@ void tuned_steps(const Pass& pass, int steps, const Context& context) {
     return is_aligned ? aligned_step(pass, context) : skewed_step(pass, context);
   }
   if (const auto tiles = for_narrow_grids(pass, steps, context.gpu)) {
+    return small_steps(pass, *tiles, context);
+  }
+  if (const auto tiles = for_few_steps(pass, steps, context.gpu)) {
     return small_steps(pass, *tiles, context);
   }
   walk_steps(pass, steps, context);
