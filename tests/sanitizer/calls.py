@@ -107,6 +107,11 @@ STYLES = [
     Style("autocast of the others, with gaps", cast=(1, 2), spacing=2),
     Style("autocast from 16 bits", cast=(0, 1, 2), from_16_bits=True),
 ]
+# For kernels that take both a certain size and a certain style.
+FURTHER_CALLS = [
+    ("max_pool2d", one_input(2, 3, 4, 12), DENSE),
+    ("upsample_nearest2d", one_input(2, 3, 4, 5), Style("with gaps", spacing=2)),
+]
 
 
 @functools.cache
@@ -306,4 +311,7 @@ def all_calls():
                 is_plain = not sample.gpu_only and (style is DENSE or style.twice or style.cast)
                 backends = ["auto", "naive", *op.extra_backends] if is_plain else ["auto"]
                 calls += [OpCall(op, sample, precision, backend, style) for backend in backends]
+    for name, sample, style in FURTHER_CALLS:
+        op = OPS[name]
+        calls += [OpCall(op, sample, each, "auto", style) for each in op.precisions("cuda")]
     return calls

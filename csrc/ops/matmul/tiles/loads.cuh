@@ -125,7 +125,8 @@ __device__ __forceinline__ void copy_words(unsigned char* to, const Operand& ope
 template <int Width>
 constexpr int kStagesInWords = Width == kWidthStep ? 5 : 4;
 
-// Called by a whole warpgroup. Each warp reports a stage when it has started on some later ones.
+// Called by a whole warpgroup. Each thread reports a stage when it has started on some later ones:
+// racecheck does not always let one lane answer for its warp's copies.
 // The fence that wgmma needs is left to the readers: here it would wait for those later ones too.
 template <Mode M, int Width>
 __device__ __forceinline__ void copy_tiles(const Params& p, const Stages& stages) {
@@ -133,8 +134,7 @@ __device__ __forceinline__ void copy_tiles(const Params& p, const Stages& stages
   RingCursor oldest{p.stages};
   int unreported = 0;
   const auto report = [&] {
-    __syncwarp();
-    if (lane_index() == 0) stages.ring.filled(oldest.slot).arrive();
+    stages.ring.filled(oldest.slot).arrive();
     oldest.advance();
   };
   for_each_slice<kOwners<M, Width>>(

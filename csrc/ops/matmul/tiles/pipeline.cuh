@@ -21,7 +21,7 @@ __device__ __forceinline__ void run_block(const Params& p, const Multiply& multi
   const int warp = warp_index();
   const int multiplying_warps = p.rows.tile_lines / kWarpRows;
   if (warp == kMultiplyingWarps) {
-    stages.ring.init(multiplying_warps << p.paired, stages.has_words ? 1 + kWarpsPerGroup : 1);
+    stages.ring.init(multiplying_warps << p.paired, stages.has_words ? 1 + kGroupThreads : 1);
     for (const Operand* operand : {&p.rows, &p.columns}) {
       if (operand->in_words) continue;
       prefetch_tensor_map(&operand->map);
