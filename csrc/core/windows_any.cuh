@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads) reduce_any_kernel(const Plan plan) {
     }
   };
   if (plan.window_height == 3 && plan.window_width == 3) {
-    // With constants, the most common of these windows takes half the instructions.
+    // With constants, the most common of these windows needs no divisions or bounds.
     static_assert(kInFlight >= 3 * 3);
     take_trip(0, 3 * 3, [](uint32_t& cell) { return std::exchange(cell, cell / 3) % 3; });
   } else {

@@ -2,8 +2,6 @@
 // kernel of one pair of channels, and loads each tap once.
 #include "ops/conv2d/fold.h"
 
-#include <algorithm>
-
 #include "core/divisor.h"
 #include "core/element.cuh"
 #include "core/launch.cuh"

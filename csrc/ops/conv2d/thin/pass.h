@@ -15,10 +15,9 @@ constexpr int kMostDepth = kMaxThinChannels * 5 * 5;
 // pixel p + d - pad of the source. The target is the thin tensor in contract, else the wide one.
 //
 // The wide tensor is dense, channels-last and of `dtype`, and its pixels are aligned vectors. Any
-// channels beyond the filter's are zero where it is read. With no upsample or
-// pool, expand also takes NCHW in aligned pairs of pixels, and with nothing fused correlate takes
-// it in aligned vectors. Pool positions are 8-byte aligned. The others may have any strides and
-// dtype.
+// channels beyond the filter's are zero where it is read. With no upsample or pool, expand also
+// takes NCHW in aligned pairs of pixels, and with nothing fused correlate takes it in aligned
+// vectors. Pool positions are 8-byte aligned. The others may have any strides and dtype.
 struct Pass {
   DType dtype;
   bool strict;

@@ -1,5 +1,6 @@
-// Convolutions with 1 to 4 channels on one side and a multiple of 8 on the other, 3x3 or 5x5, with
-// any padding below the kernel size. The layer is thin-input when its input is the narrow side.
+// Convolutions with 1 to 4 channels on one side and 8 or more on the other, 3x3 or 5x5, with any
+// padding below the kernel size. The layer is thin-input when its input is the narrow side. A pool
+// needs a multiple of 8 output channels.
 #pragma once
 
 #include "core/context.h"
