@@ -18,14 +18,27 @@ IN_A_CLUSTER = [(3, 16_384, 1), (3, 20_001, 1), (2, 100_000, 1), (2, 9_000, 3), 
 # From about a million elements, short and strided lines go through shared memory. These leave a
 # thread each number of elements that has code of its own.
 TILED_ROWS = [(5_000_000 // n, n, 1) for n in (2, 3, 7, 10, 15, 19, 21, 27, 31, 63)]
-TILED_COLUMNS = [(99_000, 5, 3), (9_000, 64, 4), (99, 21, 999), (9, 4_096, 31), (5, 150, 2_048)]
+TILED_COLUMNS = [(99_000, 5, 3), (9_000, 64, 4), (249, 21, 999), (9, 4_096, 31), (5, 150, 2_048)]
 ROWS_WITH_EDGES = [(30_000, 67, 1), (9_000, 255, 1), (4_000, 1_023, 1), (900, 4_099, 1)]
 FEW_ROWS = [(9, n, 50_008) for n in (1, 2, 3, 4)]
 VECTOR_COLUMNS = [(9, 5, 50_000), (3, 21, 40_000), (900, 77, 24), (9, 256, 1_000), (1, 4_096, 520)]
 # Their rows start at two, four or eight places within a vector of 16-bit values.
-RAGGED_COLUMNS = [(2, 25, 99_999), (9, 256, 999), (9, 200, 998), (30, 500, 196), (1, 4_096, 521)]
+RAGGED_COLUMNS = [(2, 25, 99_999), (19, 256, 999), (25, 200, 998), (49, 500, 196), (1, 4_096, 521)]
 SHORT_COLUMNS = [(3, n, 999_999 // n // 2 * 2 + 1) for n in (1, 4, 5, 8, 9, 16, 17, 21, 24)]
 STRIPS = [(1, 256, 1_024), (9, 97, 777), (3, 1_001, 33), (2, 500, 999), (64, 64, 154)]
+SMALL_COLUMNS = [(2, 191, 33), (3, 3, 35), (3_000, 31, 11)]
+# With lines innermost, a thread takes a run of 8 or 16 values, and the last run may be short.
+WIDE_STRIPS = [
+    (3, 104, 49),
+    (21, 8, 9_001),
+    (99, 20, 777),
+    (99, 200, 77),
+    (9, 504, 333),
+    (9, 91, 3_001),
+    (9, 256, 999),
+    (199, 24, 1_001),
+    (33, 256, 999),
+]
 PARTLY_ON_CHIP = [(3, 240_000, 1), (3, 480_001, 1)]
 READ_TWICE = [
     (2, 1_000_000, 1),
@@ -34,7 +47,8 @@ READ_TWICE = [
     (2, 40_001, 67),
     (2, 40_000, 40),
 ]
-LARGE_COLUMNS = TILED_COLUMNS + FEW_ROWS + VECTOR_COLUMNS + RAGGED_COLUMNS + SHORT_COLUMNS + STRIPS
+LARGE_COLUMNS = TILED_COLUMNS + FEW_ROWS + VECTOR_COLUMNS + RAGGED_COLUMNS + SHORT_COLUMNS
+LARGE_COLUMNS += STRIPS + WIDE_STRIPS
 LARGE = TILED_ROWS + ROWS_WITH_EDGES + LARGE_COLUMNS + PARTLY_ON_CHIP + READ_TWICE
 
 
@@ -117,6 +131,7 @@ ONE_OF_EACH_KIND = [
     (2, 3_001, 200),
     (2, 90_000, 9),
     (9, 3, 50_008),
+    (99, 200, 77),
 ]
 
 
@@ -134,7 +149,9 @@ def test_the_same_bits_at_any_alignment(cuda, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("shape", ONE_OF_EACH_KIND[3:] + LARGE_COLUMNS + READ_TWICE[2:], ids=str)
+@pytest.mark.parametrize(
+    "shape", ONE_OF_EACH_KIND[3:] + SMALL_COLUMNS + LARGE_COLUMNS + READ_TWICE[2:], ids=str
+)
 def test_every_element_of_operands_whose_lines_are_innermost(cuda, shape, dtype):
     assert_each_line_accurate(shape, dtype, cuda, lambda input: input.mT.contiguous().mT)
 

@@ -26,20 +26,22 @@ constexpr Shape kShapes[] = {
     // Direct: rows of whole vectors, rows with edges, and small jobs.
     {70, 8, 1}, {33, 24, 1}, {9, 200, 1}, {3, 2'056, 1},
     {300, 67, 1}, {9, 1'023, 1}, {3, 1'537, 1},
-    {1, 1, 1}, {70, 127, 1}, {50, 5, 3}, {2, 100, 33},
+    {1, 1, 1}, {70, 127, 1}, {50, 5, 3}, {2, 100, 33}, {45, 31, 11},
     // Strips, and few rows.
     {1, 250, 21}, {3, 499, 5}, {1, 1'000, 7}, {1, 130, 99}, {3, 1, 2'056}, {3, 2, 808}, {2, 3, 808},
+    // Wide strips, whose last run is short if they are transposed.
+    {1, 104, 33}, {9, 8, 301}, {5, 40, 99}, {3, 91, 77}, {9, 24, 333},
     // Long rows: on chip, partly so, and read twice.
     {2, 20'001, 1}, {1, 40'000, 1}, {1, 140'003, 1},
     // Columns of vectors: a warp's, a block's, and read twice.
     {800, 3, 16}, {40, 21, 24}, {12, 32, 48}, {1, 256, 72}, {3, 200, 96}, {2, 1'001, 16}, {2, 1'000, 24},
     // The same where rows are not whole vectors.
-    {2, 33, 1'258}, {2, 400, 68}, {1, 150, 301}, {2, 701, 67},
+    {2, 33, 1'258}, {3, 400, 68}, {2, 150, 301}, {2, 701, 67},
     // Short columns, of each length that has code of its own.
     {2, 3, 9'001}, {3, 7, 1'026}, {2, 9, 1'025}, {1, 21, 2'001}, {1, 24, 1'027},
     // Tiles: of rows, of columns, and read twice.
     {6'000, 3, 1}, {1'700, 10, 1}, {600, 29, 1},
-    {1'200, 5, 3}, {70, 64, 4}, {9, 21, 201}, {3, 21, 901}, {6, 100, 13}, {4, 1'500, 3}, {1, 5'001, 15},
+    {1'200, 5, 3}, {70, 64, 4}, {17, 21, 201}, {4, 21, 901}, {6, 100, 13}, {4, 1'500, 3}, {1, 5'001, 15},
 };
 // clang-format on
 
@@ -102,10 +104,13 @@ int failures(Job job) {
       return std::abs(widen(actual) - wanted) <= kTolerance * (std::abs(wanted) + floor);
     });
   };
-  int count = fails_unless(is_accurate(result), "wrong values");
-  const std::vector<T> shifted = run_tuned(job, operands, 1);
-  count += fails_unless(std::memcmp(shifted.data(), result.data(), result.size() * sizeof(T)) == 0,
-                        "other bits when misaligned");
+  const auto has_same_bits_when_misaligned = [&](const std::vector<T>& values) {
+    const std::vector<T> shifted = run_tuned(job, operands, 1);
+    return std::memcmp(shifted.data(), values.data(), values.size() * sizeof(T)) == 0;
+  };
+  const int count =
+      fails_unless(is_accurate(result), "wrong values") +
+      fails_unless(has_same_bits_when_misaligned(result), "other bits when misaligned");
   if (job.inner == 1 || !tuned_takes_transposed(job, kSmallGpu)) return count;
 
   constexpr int kLast = Pass::kOperands - 1;
@@ -114,7 +119,9 @@ int failures(Job job) {
     const int64_t line = at / (job.length * job.inner) * job.inner + at % job.inner;
     operands[kLast][line * job.length + at / job.inner % job.length] = T(wide[kLast][at]);
   }
-  return count + fails_unless(is_accurate(run_tuned(job, operands, 0)), "wrong values");
+  const std::vector<T> transposed = run_tuned(job, operands, 0);
+  return count + fails_unless(is_accurate(transposed), "wrong values") +
+         fails_unless(has_same_bits_when_misaligned(transposed), "other bits when misaligned");
 }
 
 // No kernel runs after this: each launch is only held to the GPU's limits.

@@ -14,20 +14,21 @@ struct Plan {
   bool is_aligned;
 };
 
+// A thread takes `run` neighbours of its line, or with 0 every element whose turn it has.
 template <class T, class Pass>
 __device__ __forceinline__ Share<T, Pass, 1> elements_of(const Plan& plan, uint32_t line,
-                                                         const Team& team) {
+                                                         const Team& team, int run) {
   const int length = static_cast<int>(plan.job.length), inner = static_cast<int>(plan.job.inner);
-  uint32_t slab = line, count = length - team.member + team.size - 1;
+  uint32_t slab = line, turns = length - team.member + team.size - 1;
   const int column = plan.by_inner.split(slab);
-  plan.by_team.split(count);
-  auto share = global_share<T, Pass, 1>(plan.job, (slab * length + team.member) * inner + column,
-                                        team.size * inner, count);
+  plan.by_team.split(turns);
+  const int first = run > 0 ? team.member * run : team.member, step = run > 0 ? 1 : team.size;
+  auto share = global_share<T, Pass, 1>(plan.job, (slab * length + first) * inner + column,
+                                        step * inner, run > 0 ? length - first : turns);
   if (plan.job.is_transposed) {
     constexpr int kLast = Pass::kOperands - 1;
-    share.from[kLast] =
-        static_cast<const T*>(plan.job.operands[kLast]) + line * length + team.member;
-    share.from_steps[kLast] = team.size;
+    share.from[kLast] = static_cast<const T*>(plan.job.operands[kLast]) + line * length + first;
+    share.from_steps[kLast] = step;
   }
   return share;
 }
@@ -62,7 +63,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   Share<T, Pass, kLanes> body;
   Share<T, Pass, 1> head{}, tail{};
   if constexpr (kInElements) {
-    body = elements_of<T, Pass>(plan, line, team);
+    body = elements_of<T, Pass>(plan, line, team, kIsStrip && plan.teams.in_runs ? kItems : 0);
   } else {
     const Row<T> row(line, kHasEdges ? job.length : job.length & -kLanes);
     uint32_t count = static_cast<int>(row.vectors) - team.member + team.size - 1;
@@ -84,7 +85,13 @@ __global__ void __launch_bounds__(kMostThreads, 2)
       tail.template load<Load::kPlain, 0, 1, kBody + 1>(held);
     }
   };
-  if constexpr (kInElements) {
+  if constexpr (kIsStrip) {
+    if (plan.teams.in_runs && plan.is_aligned) {
+      body.template load_run<kItems>(held);
+    } else {
+      load.template operator()<Load::kPlain>();
+    }
+  } else if constexpr (kInElements) {
     load.template operator()<Load::kPlain>();
   } else if (plan.is_aligned) {
     load.template operator()<Load::kOnce>();

@@ -200,19 +200,64 @@ Columns columns_for(const Job& job, const GpuInfo& gpu) {
   return columns;
 }
 
+// Strips again, where they beat a trip through shared memory
+
+constexpr int64_t kModestJob = kSmallJob * 3 / 4, kLargeJob = 4 * kSmallJob;
+
+// As in most channels-last images.
+bool has_lines_in_vectors(const Job& job) {
+  return job.is_transposed && job.length % lanes_of(job) == 0;
+}
+
+bool suits_wide_strip(const Job& job, int64_t share) {
+  if (job.inner < kWarp || job.count() > INT32_MAX / 2) return false;
+  if (!has_lines_in_vectors(job)) {
+    return (job.is_transposed || job.inner % lanes_of(job) != 0) && share > kModestJob &&
+           share <= kLargeJob && job.length >= 16 && !suits_short_columns(job);
+  }
+  // The longer the lines, the fewer fit a block, and the less of each row it writes.
+  if (share > kLargeJob)
+    return job.length >= 16 && job.length <= (size_of(job.dtype) == 2 ? 256 : 128);
+  // A thread or two for each short line end a small job sooner.
+  if (share <= kModestJob / 4) return job.length > 96;
+  if (share <= kModestJob) return job.length > 48;
+  return share > kSmallJob || job.length > 16;
+}
+
+std::optional<Teams> wide_strip_for(const Job& job, const GpuInfo& gpu) {
+  const int64_t share = job.count() / gpu.multiprocessors;
+  if (!suits_wide_strip(job, share)) return {};
+  const int size = size_of(job.dtype);
+  const bool takes_more = size == 2 || (size == 4 && !job.is_transposed);
+  const int items = takes_more && share > kModestJob && job.length > 16 ? 16 : 8;
+  const int64_t team = ceil_div(job.length, items);
+
+  // Blocks start at a fixed rate, and where rows are ragged they share sectors with their
+  // neighbours. Against that, each further line of a transposed operand is another cache line.
+  const bool shares_many = share > kLargeJob && job.inner * size % kSectorBytes != 0;
+  const int least_threads = job.is_transposed ? (shares_many ? 4 : 2) * kWarp : kMostThreads;
+  int lines = 2 * share < kSmallJob ? 8 : 16;
+  while (lines < kWarp && lines * team < least_threads) lines *= 2;
+  if (lines * team > kMostThreads && lines > 8) lines /= 2;
+  if (lines * team > kMostThreads || (lines == 8 && !has_lines_in_vectors(job))) return {};
+  return Teams{Items::kStrip, items, round_up(static_cast<int>(team), kWarp / lines), lines,
+               has_lines_in_vectors(job)};
+}
+
 }  // namespace
 
 bool tuned_takes_transposed(Job job, const GpuInfo& gpu) {
   job.is_transposed = true;
   // With room for only one block on each multiprocessor, a copy first is faster.
-  return teams_for(job, gpu) || strip_for(job, gpu) || suits_short_columns(job) ||
-         suits_columns(job, gpu) ||
+  return wide_strip_for(job, gpu) || teams_for(job, gpu) || strip_for(job, gpu) ||
+         suits_short_columns(job) || suits_columns(job, gpu) ||
          tiling_for(job, gpu).split.held_bytes <= gpu.shared_bytes_per_block / 2;
 }
 
 void tuned_softmax(const Job& job, const Context& context) {
   const GpuInfo& gpu = context.gpu;
   if (suits_few_rows(job, gpu)) return softmax_of_few_rows(job, context);
+  if (const auto strip = wide_strip_for(job, gpu)) return direct_softmax(job, *strip, context);
   if (const auto teams = teams_for(job, gpu)) return direct_softmax(job, *teams, context);
   if (const auto strip = strip_for(job, gpu)) return direct_softmax(job, *strip, context);
   if (job.inner == 1 && job.length > kMostThreads)

@@ -52,6 +52,8 @@ struct Teams {
   Items kind;
   int items;  // For each thread.
   int size, in_block;
+  // In a strip, each thread's items are neighbours, which a transposed operand has in vectors.
+  bool in_runs = false;
 };
 
 void direct_softmax(const Job& job, const Teams& teams, const Context& context);

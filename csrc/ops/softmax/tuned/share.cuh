@@ -49,6 +49,25 @@ struct Share {
     }
   }
 
+  // The same for single elements, where the last operand's are neighbours in aligned vectors.
+  template <int kMost, class Elements>
+  __device__ __forceinline__ void load_run(Elements& held) const {
+    constexpr int kLast = Pass::kOperands - 1, kPacked = std::min(kMost, Vector<T>::kSize);
+    Pack<T, kPacked> packs[kMost / kPacked];
+#pragma unroll
+    for (int i = 0; i < kMost; i += kPacked) {
+      packs[i / kPacked].fill([](int) { return Elements::kAbsent; });
+      if (i < count) packs[i / kPacked].load(from[kLast] + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kMost; ++i) {
+      if constexpr (kLast > 0) {
+        held.values[i][0] = widen(i < count ? from[0][i * from_steps[0]] : T(Elements::kAbsent));
+      }
+      held.values[i][kLast] = widen_lane(packs[i / kPacked], i % kPacked);
+    }
+  }
+
   // Vectors go to global memory.
   template <int kLeast, int kMost, int kFirst = 0, class Elements>
   __device__ __forceinline__ void store(const Elements& held) const {
