@@ -55,11 +55,18 @@ def test_any_whole_factor_batched_or_not(device, factor, width):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("factor", [2, 3, (1, 5)], ids=str)
+@pytest.mark.parametrize("factor", [2, 3, (1, 5), (1, 2), (3, 2)], ids=str)
 @pytest.mark.parametrize("width", [1, 7, 14, 33])
 def test_many_rows_that_are_no_whole_vectors(cuda, width, factor, dtype):
     x = torch.randn(7, 333, 31, width, device=cuda).to(dtype)
     assert_same(tno.upsample_nearest2d(x, factor), F.interpolate(x, scale_factor=factor))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("channels", [2, 4, 6, 12, 16])
+def test_a_few_channels_move_together_in_every_layout(cuda, channels, dtype):
+    for x in layouts(torch.randn(3, channels, 5, 6, device=cuda).to(dtype)):
+        assert_same(tno.upsample_nearest2d(x, (2, 3)), F.interpolate(x, scale_factor=(2, 3)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -92,8 +92,6 @@ constexpr bool has_expand_2x2(bool routed, bool channels_inner, int lanes) {
   return routed || channels_inner || lanes > 1;
 }
 
-namespace detail {
-
 using Axis = int64_t Dims4::*;
 constexpr Axis kAxes[] = {&Dims4::n, &Dims4::c, &Dims4::h, &Dims4::w};
 
@@ -106,6 +104,8 @@ inline bool allows_lanes(const View4& view, int element_bytes, Axis inner, int l
     return view.size.*axis == 1 || view.stride.*axis % lanes == 0;
   });
 }
+
+namespace detail {
 
 inline Place to_place(const Dims4& dims) {
   return {static_cast<uint32_t>(dims.n), static_cast<uint32_t>(dims.c),
@@ -227,7 +227,7 @@ void for_each_plan(const Images& images, Direction direction, const GpuInfo& gpu
     throw std::length_error("the cells of one window lie more than 2^31 elements apart");
   }
 
-  const detail::Axis axis = detail::axis_to_cut(images);
+  const Axis axis = detail::axis_to_cut(images);
   int64_t half = images.small.size.*axis / 2;
   if (half > kVectorBytes) half -= half % kVectorBytes;  // Keeps the second piece aligned.
   const int64_t window = Dims4{1, 1, images.window.h, images.window.w}.*axis;

@@ -13,6 +13,7 @@
 #include "driver/buffer.h"
 #include "ops/arithmetic/formula.h"
 #include "ops/rearrange/overlay.h"
+#include "ops/upsample_nearest2d/pairs.cuh"
 
 namespace tno {
 namespace {
@@ -224,6 +225,32 @@ bool overlays(Trial& trial) {
       [&] { rearrange::tuned_overlays({&overlay, 1}, trial.context()); });
 }
 
+bool pairs(Trial& trial) {
+  const auto [w, h, c] = trial.sizes;
+  const int64_t repeats = trial.pick({1, 2, 3});
+  const auto image = [&](const Dims4& size, int offset) {
+    const int64_t plane = size.h * size.w;
+    return View4{trial.tensor(size.c * plane, trial.dtype, offset),
+                 trial.dtype,
+                 size,
+                 {0, plane, size.w, 1}};
+  };
+  const View4 input = image({1, c, h, w}, trial.pick({0, 1}));
+  const View4 output = image({1, c, repeats * h, 2 * w}, 0);
+  const auto agree = [&]<class T>(T) {
+    return trial.agree(
+        [&] {
+          loop(output.numel(), [&](int64_t i) {
+            const int64_t row = i / output.size.w / repeats, column = i % output.size.w / 2;
+            static_cast<T*>(output.data)[i] =
+                static_cast<const T*>(input.data)[row * input.size.w + column];
+          });
+        },
+        [&] { upsample::write_pairs<T>(input, output, trial.context()); });
+  };
+  return size_of(trial.dtype) == 2 ? agree(uint16_t{}) : agree(uint32_t{});
+}
+
 int failures(const char* name, bool (*run)(Trial&)) {
   constexpr int kSeeds = 150;
   int count = 0;
@@ -241,9 +268,10 @@ int failures(const char* name, bool (*run)(Trial&)) {
 
 int main() try {
   using namespace tno;
-  const int count =
-      failures("a map", maps) + failures("a sum", sums) + failures("a copy", copies<copy_image>) +
-      failures("a copy in runs", copies<copy_in_runs>) + failures("an overlay", overlays);
+  const int count = failures("a map", maps) + failures("a sum", sums) +
+                    failures("a copy", copies<copy_image>) +
+                    failures("a copy in runs", copies<copy_in_runs>) +
+                    failures("an overlay", overlays) + failures("an upsample in pairs", pairs);
   return count == 0 ? 0 : 1;
 } catch (const std::exception& error) {
   std::cout << error.what() << '\n';

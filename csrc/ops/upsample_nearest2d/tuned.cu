@@ -4,6 +4,7 @@
 #include "core/windows.cuh"
 #include "ops/rearrange/formula.h"
 #include "ops/upsample_nearest2d/formula.h"
+#include "ops/upsample_nearest2d/pairs.cuh"
 
 namespace tno::upsample {
 namespace {
@@ -28,14 +29,25 @@ bool is_nchw(const View4& image) {
          steps(c, image.stride.c, h * w) && steps(n, image.stride.n, c * h * w);
 }
 
-// Rows that are not whole vectors would be written in narrow pieces, whereas a copy's vectors run
-// on from row to row. Only long 16-bit rows of 2x2 windows have too many values to gather.
-bool suits_flat_copy(const View4& input, const View4& output, const Window& factors) {
+// Such rows would be written in narrow pieces, whereas a flat kernel's vectors run on from row to
+// row.
+bool has_ragged_rows(const View4& input, const View4& output) {
+  return is_nchw(input) && is_nchw(output) &&
+         output.size.w * size_of(output.dtype) % kVectorBytes != 0;
+}
+
+bool suits_pairs(const View4& output, const Window& factors, const GpuInfo& gpu) {
+  constexpr int64_t kSmallJob = 14'000;  // Elements for each multiprocessor.
+  return factors.w == 2 && output.numel() > kSmallJob * gpu.multiprocessors &&
+         output.numel() <= INT32_MAX && is_vector_aligned(output.data);
+}
+
+// Only long 16-bit rows of 2x2 windows have too many values to gather.
+bool suits_flat_copy(const View4& output, const Window& factors) {
   constexpr int64_t kLongRow = 64;
-  const int bytes = size_of(output.dtype);
-  const bool gathers_slowly = bytes == 2 && factors.is_2x2() && output.size.w >= kLongRow;
-  return is_nchw(input) && is_nchw(output) && output.size.w * bytes % kVectorBytes != 0 &&
-         factors.w > 1 && !gathers_slowly;
+  const bool gathers_slowly =
+      size_of(output.dtype) == 2 && factors.is_2x2() && output.size.w >= kLongRow;
+  return factors.w > 1 && !gathers_slowly;
 }
 
 Map as_flat_copy(const View4& input, const View4& output, const Window& factors) {
@@ -49,14 +61,41 @@ Map as_flat_copy(const View4& input, const View4& output, const Window& factors)
           .stride = {{1, 0}, {factors.w, 1}, {row, 0}, {row * factors.h, w}}};
 }
 
+// Values are only moved, so neighbouring channels that fill no vector can still go as one element.
+windows::Images with_channels_joined(windows::Images images) {
+  const auto allow = [&](int lanes) {
+    const int bytes = size_of(images.big.dtype);
+    return windows::allows_lanes(images.big, bytes, &Dims4::c, lanes) &&
+           windows::allows_lanes(images.small, bytes, &Dims4::c, lanes);
+  };
+  while (images.big.dtype != DType::kFloat64 && allow(2) &&
+         !allow(kVectorBytes / size_of(images.big.dtype))) {
+    for (View4* view : {&images.big, &images.small}) {
+      view->dtype = view->dtype == DType::kFloat32 ? DType::kFloat64 : DType::kFloat32;
+      view->size.c /= 2;
+      view->stride = {view->stride.n / 2, 1, view->stride.h / 2, view->stride.w / 2};
+    }
+  }
+  return images;
+}
+
 }  // namespace
 
 void tuned_forward(const View4& input, const View4& output, const Window& factors,
                    const Context& context) {
-  if (suits_flat_copy(input, output, factors)) {
+  const bool is_ragged = has_ragged_rows(input, output);
+  if (is_ragged && suits_pairs(output, factors, context.gpu)) {
+    // A pair of doubles is a whole vector, so their rows are never ragged.
+    return size_of(input.dtype) == 2 ? write_pairs<uint16_t>(input, output, context)
+                                     : write_pairs<uint32_t>(input, output, context);
+  }
+  if (is_ragged && suits_flat_copy(output, factors)) {
     return rearrange::tuned_copy(as_flat_copy(input, output, factors), context);
   }
-  windows::expand</*kRouted=*/false>({output, input, {}, factors}, context);
+  const windows::Images images{output, input, {}, factors};
+  // The 2x2 kernels have accesses of every width.
+  windows::expand</*kRouted=*/false>(factors.is_2x2() ? images : with_channels_joined(images),
+                                     context);
 }
 
 void tuned_backward(const View4& grad_output, const View4& grad_input, const Window& factors,
