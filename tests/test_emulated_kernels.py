@@ -70,6 +70,17 @@ def test_convolution_equals_the_reference(conv_cases, case):
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.parametrize(
+    "case", ["in=648 out=64 size=8 sms=8 gradients=none", "in=16 out=704 size=7 sms=6 gradients=i"]
+)
+def test_blocks_share_the_deep_sums_of_a_few_wide_tiles(conv_cases, monkeypatch, case):
+    monkeypatch.setenv("LIST_LAUNCHES", "1")
+    result = run(conv_cases, f"family=wide {case}")
+    assert result.returncode == 0, result.stdout
+    parts = re.findall(r"^\d+x(\d+)x1 blocks of .*convolve_tiles", result.stdout, re.MULTILINE)
+    assert int(parts[-1]) > 1
+
+
 def test_drawn_convolutions_equal_the_reference_on_any_gpu(conv_cases, tmp_path):
     families = run_drawn(conv_cases, drawn(draw_convolution, 200), tmp_path)
     assert families == {

@@ -16,6 +16,12 @@ def test_the_smallest_call_of_each_kernel_must_run_and_the_others_may():
     assert (plans["default"][0], sorted(plans["default"][1])) == ([2], [0, 1])
 
 
+def test_a_call_for_a_branch_must_run_though_a_smaller_one_has_its_kernels():
+    plans = run.plan(SURVEYED, costs=[30, 20, 10, 1], always=[0])
+    assert 0 in plans["default"][0]
+    assert 0 not in plans["default"][1]
+
+
 @pytest.mark.parametrize(
     ("worker", "finished", "failed"),
     [
@@ -43,7 +49,10 @@ def test_a_finding_or_an_early_end_fails(monkeypatch, worker, finished, failed):
 def test_the_summary_names_the_kernels_that_did_not_run(
     monkeypatch, capsys, option, summary, missed
 ):
-    found = {"kernels": [f"void tno::{name}()" for name in "abcd"], "calls": [["call", 1]] * 2}
+    found = {
+        "kernels": [f"void tno::{name}()" for name in "abcd"],
+        "calls": [["call", 1, False]] * 2,
+    }
     worker = [sys.executable, "-uc", "import sys\nfor line in sys.stdin: print('done')"]
     monkeypatch.setattr(run, "survey", lambda _: found | {"launches": [[0, 1], [2]]})
     monkeypatch.setattr(run, "find_sanitizer", lambda: "found")

@@ -110,7 +110,20 @@ STYLES = [
 # For kernels that take both a certain size and a certain style.
 FURTHER_CALLS = [
     ("max_pool2d", one_input(2, 3, 4, 12), DENSE),
+    ("softmax", one_input(1, 264, 24, 16, dim=1).but(channels_last=True), DENSE),
+    ("softmax", one_input(65, 31, 11, dim=1), DENSE),
+    ("upsample_nearest2d", one_input(1, 67, 13, 13), DENSE),
     ("upsample_nearest2d", one_input(2, 3, 4, 5), Style("with gaps", spacing=2)),
+]
+# For branches that a kernel's smallest call does not take. These always run.
+BRANCH_SAMPLES = [
+    # Blocks share a wide sum, forward and then backward.
+    *(
+        ("conv2d", Sample({"input": (1, i, 8, 8), "weight": (o, i, 3, 3)}, {"padding": 1}))
+        for i, o in ((648, 64), (64, 648))
+    ),
+    # A strip loads its runs in vectors.
+    ("softmax", one_input(3, 104, 7, 7, dim=1)),
 ]
 
 
@@ -158,6 +171,7 @@ class OpCall:
     precision: Precision
     backend: str
     style: Style
+    always_runs: bool = False
 
     def __str__(self):
         call = f"{self.op.name}({str(self.sample)[:150]})"
@@ -218,6 +232,7 @@ class LibraryCall:
     """The launchers of `kernels.h` that have kernels of their own."""
 
     cost = 1
+    always_runs = False
 
     def __str__(self):
         return OUR_LIBRARY.name
@@ -314,4 +329,8 @@ def all_calls():
     for name, sample, style in FURTHER_CALLS:
         op = OPS[name]
         calls += [OpCall(op, sample, each, "auto", style) for each in op.precisions("cuda")]
+    for name, sample in BRANCH_SAMPLES:
+        op, images = OPS[name], sample.but(channels_last=True)
+        tuned = [each for each in op.precisions("cuda") if each.dtype != torch.float64]
+        calls += [OpCall(op, images, each, "tuned", DENSE, always_runs=True) for each in tuned]
     return calls

@@ -61,10 +61,11 @@ def survey(mode):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def plan(launches, costs):
+def plan(launches, costs, always=()):
     """For each mode, the calls that must run and those that may. `launches` is by mode and call."""
     by_size = sorted(range(len(costs)), key=costs.__getitem__)
-    required, reached = {mode: [] for mode in launches}, set()
+    required = {mode: [] for mode in launches} | {"default": list(always)}
+    reached = set().union(*(launches["default"][call] for call in always))
     for call in by_size:
         for mode in sorted(launches, key=lambda mode: len(required[mode])):
             if not reached.issuperset(launches[mode][call]):
@@ -181,9 +182,9 @@ def main():
             return 2
 
         launches = {mode: each["launches"] for mode, each in surveys.items()}
-        labels, costs = zip(*surveys["default"]["calls"], strict=True)
+        labels, costs, always_runs = zip(*surveys["default"]["calls"], strict=True)
         kernels = surveys["default"]["kernels"]
-        plans = plan(launches, costs)
+        plans = plan(launches, costs, [call for call, runs in enumerate(always_runs) if runs])
         needed = sum(len(required) for required, _ in plans.values())
         print(
             f"Each tool runs {needed} of {len(labels)} calls, and more if time is left.", flush=True

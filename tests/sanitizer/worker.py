@@ -52,7 +52,7 @@ def survey(calls):
             launches[-1].append(numbers[name])
     if len(launches) != len(calls):
         return {"refusal": f"the profiler saw {len(launches)} of {len(calls)} calls"}
-    described = [[str(call), call.cost] for call in calls]
+    described = [[str(call), call.cost, call.always_runs] for call in calls]
     return {"kernels": kernels, "launches": launches, "calls": described}
 
 

@@ -1,6 +1,8 @@
 #include "machine/block.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <deque>
 #include <span>
 #include <utility>
@@ -204,6 +206,9 @@ void require_whole_clusters(dim3 blocks, unsigned cluster_blocks) {
 
 void run_grid(const std::string& name, dim3 blocks, dim3 threads, size_t shared_bytes,
               const std::function<void()>& kernel) {
+  static const bool lists_launches = std::getenv("LIST_LAUNCHES") != nullptr;
+  if (lists_launches)
+    std::printf("%ux%ux%u blocks of %s\n", blocks.x, blocks.y, blocks.z, name.c_str());
   kernel_name = name;
   kernel_body = &kernel;
   gridDim = blocks;
