@@ -95,13 +95,8 @@ def test_equal_values_share_equally(device):
         assert_same(tno.softmax(zeros, 1, backend=backend), torch.full_like(zeros, 1 / 513))
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("length", [3, 1_000, 32_768, 500_001])
-@pytest.mark.parametrize("dim", [0, 1])
-@pytest.mark.parametrize("fills_the_gpu", [False, True])
-def test_special_values_stay_in_their_lines(device, fills_the_gpu, dim, length, dtype):
-    if device == "cpu" and (length > 32_768 or fills_the_gpu):
-        pytest.skip("only the GPU treats this size differently")
+def special_lines(length, dtype, device):
+    """Six rows, and their softmax."""
     input = torch.full((6, length), -math.inf, dtype=dtype, device=device)
     input[0, -1] = 0
     input[2:] = 1
@@ -111,6 +106,17 @@ def test_special_values_stay_in_their_lines(device, fills_the_gpu, dim, length, 
     expected = torch.zeros_like(input)
     expected[0, -1] = expected[4, 0] = expected[5, -1] = 1
     expected[1:4] = math.nan
+    return input, expected
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("length", [3, 1_000, 32_768, 500_001])
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("fills_the_gpu", [False, True])
+def test_special_values_stay_in_their_lines(device, fills_the_gpu, dim, length, dtype):
+    if device == "cpu" and (length > 32_768 or fills_the_gpu):
+        pytest.skip("only the GPU treats this size differently")
+    input, expected = special_lines(length, dtype, device)
     if fills_the_gpu:
         copies = 4 * math.ceil(50_000 / length)
         input, expected = input.repeat(copies, 1), expected.repeat(copies, 1)
@@ -118,6 +124,14 @@ def test_special_values_stay_in_their_lines(device, fills_the_gpu, dim, length, 
         input, expected = input.T.contiguous(), expected.T
     for backend in backends(device):
         assert_same(tno.softmax(input, dim, backend=backend), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("length", [91, 104])
+def test_special_values_stay_in_their_lines_of_a_wide_strip(cuda, length, dtype):
+    input, expected = (rows.repeat(3_001, 1).T for rows in special_lines(length, dtype, cuda))
+    for each in (input, input.contiguous()):
+        assert_same(tno.softmax(each, 0, backend="tuned"), expected)
 
 
 ONE_OF_EACH_KIND = [
@@ -132,6 +146,8 @@ ONE_OF_EACH_KIND = [
     (2, 90_000, 9),
     (9, 3, 50_008),
     (99, 200, 77),
+    (19, 256, 1_025),
+    (19, 264, 1_000),
 ]
 
 
