@@ -15,14 +15,15 @@ __global__ void __launch_bounds__(Correlator<T, Window, Width, Split>::kThreads,
 #endif
 }
 
+// The box is [row][image][column][channel].
 CUtensorMap map_patches(const View4& image, int groups, const Dims4& box, const Steps& step,
                         const BoxFormat& format) {
   const int64_t channels = image.size.c / groups;
   return make_tensor_map(image.data, image.dtype,
                          {{channels, 1, static_cast<int>(box.c)},
                           {image.size.w, image.stride.w, static_cast<int>(box.w), step.x},
+                          {image.size.n, image.stride.n, static_cast<int>(box.n)},
                           {image.size.h, image.stride.h, static_cast<int>(box.h), step.y},
-                          {image.size.n, image.stride.n, 1},
                           {groups, channels, 1}},
                          format);
 }
@@ -33,14 +34,14 @@ void launch_correlator(CorrelatorParams& p, const Correlation& job, const Contex
   const GradientTiling& tiling = p.tiling;
   const int groups = job.filter.groups;
   for (int plane = 0; plane < job.filter.planes(); ++plane) {
-    p.input[plane] =
-        map_patches(plane_of(job.input, plane), groups,
-                    {1, kSliceBytes / sizeof(T), tiling.rows, kStripWidth + Window - 1},
-                    {tiling.y.input_step, tiling.x.input_step}, {kSliceBytes, !Split});
+    p.input[plane] = map_patches(
+        plane_of(job.input, plane), groups,
+        {tiling.images, kSliceBytes / sizeof(T), tiling.rows, tiling.columns + Window - 1},
+        {tiling.y.input_step, tiling.x.input_step}, {kSliceBytes, !Split});
     // Not rounded on the way in: the bias gradient sums the exact values.
     p.gradient[plane] =
         map_patches(plane_of(job.gradient, plane), groups,
-                    {1, Patch::kBoxWidth, tiling.rows + Window - 1, kStripWidth},
+                    {tiling.images, Patch::kBoxWidth, tiling.rows + Window - 1, tiling.columns},
                     {tiling.y.gradient_step, tiling.x.gradient_step},
                     {.swizzle_bytes = Patch::kSwizzleBytes, .round_to_tf32 = false});
   }

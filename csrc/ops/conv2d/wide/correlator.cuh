@@ -147,14 +147,16 @@ class Correlator {
     const PatchCursor step(tiling_.splits, p_.digits);
     await_data(p_.ready);
     for (int i = 0; i < patches_; ++i, at.advance(), patch.advance(step, tiling_)) {
-      const Start column(patch.strip, kStripWidth, 0, x, p_.digits.column_phases);
+      const int image = patch.image * (Window == 1 ? tiling_.images : 1);
+      const Start column(patch.strip, Window == 1 ? tiling_.columns : kStripWidth, 0, x,
+                         p_.digits.column_phases);
       const Start row(patch.band, tiling_.rows, first_position, y, p_.digits.row_phases);
       Barrier& filled = barriers_.ring.begin_fill(at, bytes + tiling_.gradient_bytes);
 #pragma unroll
       for (int box = 0; box < kGradientBoxes; ++box) {
         box_load(stage(at) + tiling_.gradient_offset() + box * gradient_box_bytes(), gradient,
-                 {tile_.out_tile * Width + box * Patch::kBoxWidth, column.gradient + left,
-                  row.gradient + top, patch.image, tile_.group},
+                 {tile_.out_tile * Width + box * Patch::kBoxWidth, column.gradient + left, image,
+                  row.gradient + top, tile_.group},
                  filled);
       }
 #pragma unroll
@@ -163,8 +165,8 @@ class Correlator {
         const Unit& unit = units[box / kInputBoxes];
         box_load(stage(at) + box * tiling_.input_box_stride(), input,
                  {(unit.in_block * kInputBoxes + box % kInputBoxes) * kBoxChannels,
-                  column.input + x.origin(unit.piece_x), row.input + y.origin(unit.piece_y),
-                  patch.image, tile_.group},
+                  column.input + x.origin(unit.piece_x), image, row.input + y.origin(unit.piece_y),
+                  tile_.group},
                  filled);
       }
     }

@@ -136,8 +136,13 @@ double store_cycles(const ConvolveShape& shape, const ConvolveTiling& t) {
 double tile_cycles(const ConvolveShape& shape, const ConvolveTiling& t, const Work& work) {
   constexpr double kLeastStageCycles = 240;
   const int planes = shape.filter.planes();
+  // Each phase of a strided layer's input gradient has few taps, and waits longer for its loads.
+  constexpr double kPhasedLoads = 1.35;
+  const bool is_phased =
+      shape.direction == Direction::kBackward && shape.filter.y.stride * shape.filter.x.stride > 1;
   const double slice_bytes =
-      work.runs * t.pixel_box_bytes + (t.weights_stay ? 0 : t.team * work.taps * kTapBytes);
+      (is_phased ? kPhasedLoads : 1) *
+      (work.runs * t.pixel_box_bytes + (t.weights_stay ? 0 : t.team * work.taps * kTapBytes));
   const double products = std::max(cycles_for(t.team * t.steps * work.taps, t.pixels,
                                               t.slices * slice_bytes, 0, kSharedRateBesideStores),
                                    t.slices * work.stages * kLeastStageCycles);
@@ -226,9 +231,27 @@ int row_positions(const GradientShape& shape, const Walk& y, int window) {
   return most;
 }
 
-GradientTiling lay_out_tiles(const GradientShape& shape, int window, int width) {
+// As many as leave the strips clearly fuller.
+int images_in_strip(const GradientShape& shape) {
+  constexpr double kClearGain = 0.95;
+  const auto covered = [&](int images) {
+    return static_cast<double>(round_up(shape.gradient.n, images) *
+                               round_up(shape.gradient.w, kStripWidth / images));
+  };
+  int best = 1;
+  for (int images = 2; images <= kStripWidth; images *= 2) {
+    if (covered(images) < kClearGain * covered(best)) best = images;
+  }
+  return best;
+}
+
+GradientTiling lay_out_tiles(const GradientShape& shape, int window, int width, int images) {
   const Filter& filter = shape.filter;
-  GradientTiling t{.window = window, .team = window, .width = width};
+  GradientTiling t{.window = window,
+                   .team = window,
+                   .width = width,
+                   .images = images,
+                   .columns = kStripWidth / images};
   t.y = walk_of(filter.y, filter.folded, window);
   t.x = walk_of(filter.x, filter.folded, window);
   const int units = blocks_of(shape.input.c, kTileChannels) * t.y.pieces * t.x.pieces;
@@ -236,7 +259,7 @@ GradientTiling lay_out_tiles(const GradientShape& shape, int window, int width) 
   if (window == 1) t.team = ceil_div(units, t.in_tiles);
   t.out_tiles = blocks_of(shape.gradient.c, width);
   t.tiles = t.in_tiles * t.out_tiles * filter.groups * filter.planes();
-  t.strips = t.x.phases * blocks_of(shape.gradient.w, t.x.gradient_step * kStripWidth);
+  t.strips = t.x.phases * blocks_of(shape.gradient.w, t.x.gradient_step * t.columns);
   t.input_boxes = (window == 1 ? t.team : 1) * kTileChannels * size_of(shape.dtype) / kSliceBytes;
   return t;
 }
@@ -245,7 +268,7 @@ void lay_out_patches(const GradientShape& shape, int rows, int positions, Gradie
                      const GpuInfo& gpu) {
   t.rows = rows;
   t.bands = t.y.phases * ceil_div(positions, rows);
-  t.patches = t.strips * t.bands * static_cast<int>(shape.input.n);
+  t.patches = t.strips * t.bands * blocks_of(shape.input.n, t.images);
   const int halo = t.window - 1;
   t.input_box_bytes = rows * (kStripWidth + halo) * kSliceBytes;
   t.gradient_bytes = (rows + halo) * kStripWidth * t.width * size_of(shape.dtype);
@@ -258,12 +281,13 @@ void lay_out_patches(const GradientShape& shape, int rows, int positions, Gradie
 }
 
 double patch_cycles(const GradientShape& shape, const GradientTiling& t) {
-  constexpr double kHandOverCycles = 60;
+  // In TF32 the products drain after each patch, and those of one tap are too few to hide that.
+  const double hand_over = t.window == 1 && shape.dtype == DType::kFloat32 ? 150 : 60;
   const int steps = t.rows * kStripWidth * size_of(shape.dtype) / kStepBytes;
   const int transposed_bytes = shape.dtype == DType::kFloat32 ? 2 * t.gradient_bytes : 0;
-  return kHandOverCycles + cycles_for(steps * t.team, t.window * t.width,
-                                      t.input_boxes * t.input_box_bytes + t.gradient_bytes,
-                                      transposed_bytes, kSharedRate);
+  return hand_over + cycles_for(steps * t.team, t.window * t.width,
+                                t.input_boxes * t.input_box_bytes + t.gradient_bytes,
+                                transposed_bytes, kSharedRate);
 }
 
 // Whether correlate.cu has a kernel of this form for the layer, and it could be the fastest.
@@ -283,13 +307,15 @@ void consider_splits(const GradientShape& shape, GradientTiling t, const GpuInfo
   constexpr int kMaxRunPixels = 16384;
   const double patch = patch_cycles(shape, t);
   const double tile_bytes = 4.0 * kTileChannels * t.width * t.window * t.team;
+  // Measured: further partial sums cost single taps more than their bytes suggest.
+  const double sum_weight = t.window == 1 ? 2.5 : 1;
   const auto consider = [&](int splits) {
     t.splits = std::min(splits, t.patches);
     const int blocks = t.splits * t.tiles;
     const double block = t.stage_bytes / kLoadRate + blocks_of(t.patches, t.splits) * patch +
                          tile_bytes / kStoreRate;
     const double final_sum = blocks * tile_bytes / (gpu.multiprocessors * kStoreRate);
-    cheapest.consider(t, blocks_of(blocks, gpu.multiprocessors) * block + final_sum);
+    cheapest.consider(t, blocks_of(blocks, gpu.multiprocessors) * block + sum_weight * final_sum);
   };
   const int fewest = blocks_of(t.patches, kMaxRunPixels / (t.rows * kStripWidth));
   const int fewest_waves = blocks_of(int64_t{fewest} * t.tiles, gpu.multiprocessors);
@@ -318,7 +344,8 @@ GradientTiling tile_weight_gradient(const GradientShape& shape, const GpuInfo& g
   Cheapest<GradientTiling> cheapest;
   for (const auto& [window, width] : kForms) {
     if (!is_candidate(shape.filter, window, width)) continue;
-    GradientTiling tiling = lay_out_tiles(shape, window, width);
+    GradientTiling tiling =
+        lay_out_tiles(shape, window, width, window == 1 ? images_in_strip(shape) : 1);
     const int positions = row_positions(shape, tiling.y, window);
     for (int rows = std::min(kMaxRows, round_up(positions, 2)); rows > 0; rows -= 2) {
       lay_out_patches(shape, rows, positions, tiling, gpu);

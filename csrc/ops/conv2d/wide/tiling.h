@@ -81,12 +81,14 @@ struct Walk {
   }
 };
 
-// A block sums one tile over its share of the patches; a patch is one strip of `rows` rows of one
-// image. A tile has `width` output channels, and takes one of two forms.
+// A block sums one tile over its share of the patches; a patch is one strip of `rows` rows. A tile
+// has `width` output channels, and takes one of two forms.
 // - With a window of 2 or 3: that many rows and columns of taps, of 64 input channels.
-// - With a window of 1, for any geometry: `team` units, each one tap of 64 input channels.
+// - With a window of 1, for any geometry: `team` units, each one tap of 64 input channels. Such a
+//   strip needs no neighbours, so it may be narrower and make up for that with several images.
 struct GradientTiling {
   int window, team, width;
+  int images, columns;  // Of a strip: kStripWidth pixels in all.
   Walk y, x;
   int in_tiles, out_tiles, tiles;
   int rows, strips, bands, patches;
