@@ -69,7 +69,8 @@ double packing_time(const Pass& pass) {
 
 // Wide
 
-// Tiles are strips of 8 pixels, within each phase of a dilation.
+// Tiles are strips of 8 pixels, within each phase of a dilation. A strided weight gradient's can be
+// fuller than this.
 double tiled_pixels(const Pass& pass) {
   const Steps& dilation = pass.problem.dilation;
   const Side& target = pass.target;
